@@ -91,12 +91,17 @@ def test_token_goes_with_every_kind_of_call_and_is_read_again(start_server, tmp_
 
 def test_bad_settings_are_named_at_once(pem, tmp_path):
     (tmp_path / "empty").touch()
+    (tmp_path / "words").write_text("Bearer abc")
+    (tmp_path / "huge").write_text("x" * ((4 << 20) + 1))
     (tmp_path / "cut").write_bytes((pem / "server.crt").read_bytes()[:200])
     for error, text, settings in [
         (FileNotFoundError, "missing", {"tls_ca": tmp_path / "missing"}),
         (ValueError, "cut: holds no whole PEM", {"tls_ca": tmp_path / "cut"}),
         (ValueError, "go together", {"tls_cert": pem / "client.crt"}),
         (ValueError, "empty: holds no token", {"token_file": tmp_path / "empty"}),
+        (ValueError, "words: its first token is not one word", {"token_file": tmp_path / "words"}),
+        (ValueError, "huge: is larger than 4 MiB", {"token_file": tmp_path / "huge"}),
+        (ValueError, "huge: is larger than 4 MiB", {"tls_ca": tmp_path / "huge"}),
         (ValueError, "timeout: is 0", {"timeout": 0}),
         (ValueError, "address: is empty", {"address": " , "}),
     ]:

@@ -3,11 +3,12 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import grpc
 
 File = str | os.PathLike[str]
+
+_MAX_FILE_MIB = 4
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,18 @@ class Credentials:
         token = next((line for line in lines if line and not line.startswith("#")), None)
         if token is None:
             raise ValueError(f"{self.token_file}: holds no token")
-        if not (token.isascii() and token.isprintable()):
-            raise ValueError(f"{self.token_file}: the token is not printable ASCII")
+        if not re.fullmatch("[!-~]+", token):
+            raise ValueError(f"{self.token_file}: its first token is not one word of ASCII")
         return (("authorization", f"Bearer {token}"),)
 
 
 def _read_text(path: File) -> str:
-    return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    limit = _MAX_FILE_MIB << 20
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(limit + 1)
+    if len(text) > limit:
+        raise ValueError(f"{path}: is larger than {_MAX_FILE_MIB} MiB")
+    return text
 
 
 def _read_pem(path: File | None, label: str) -> bytes | None:
