@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "moed/kernels/core/cuda/launch.cuh"
+#include "moed/kernels/core/cuda/warp.cuh"
 #include "moed/server/runtime/cuda/moves.h"
 
 namespace moed::server {
 namespace {
 
-constexpr int kWarpLanes = 32;
+using internal::kWarpSize;
+
 constexpr int kWarpsPerBlock = 16;
 constexpr int kTileBytes = 1024;
 
@@ -21,13 +23,13 @@ struct MoveList {
 template <class Unit>
 __device__ __forceinline__ void CopyTile(std::byte* to, const std::byte* from, int bytes,
                                          bool faulted) {
-  constexpr int kUnitsPerLane = kTileBytes / kWarpLanes / sizeof(Unit);
-  const int lane = threadIdx.x % kWarpLanes;
+  constexpr int kUnitsPerLane = kTileBytes / kWarpSize / sizeof(Unit);
+  const int lane = internal::Lane();
   const int units = bytes / sizeof(Unit);
   Unit values[kUnitsPerLane] = {};
 #pragma unroll
   for (int i = 0; i < kUnitsPerLane; ++i) {
-    const int unit = i * kWarpLanes + lane;
+    const int unit = i * kWarpSize + lane;
     if (from != nullptr && unit < units) values[i] = reinterpret_cast<const Unit*>(from)[unit];
   }
   const int rest = units * sizeof(Unit) + lane;
@@ -35,7 +37,7 @@ __device__ __forceinline__ void CopyTile(std::byte* to, const std::byte* from, i
   if (faulted) return;  // only now, so that the loads do not wait for the status
 #pragma unroll
   for (int i = 0; i < kUnitsPerLane; ++i) {
-    const int unit = i * kWarpLanes + lane;
+    const int unit = i * kWarpSize + lane;
     if (unit < units) reinterpret_cast<Unit*>(to)[unit] = values[i];
   }
   if (rest < bytes) to[rest] = last;
@@ -43,7 +45,7 @@ __device__ __forceinline__ void CopyTile(std::byte* to, const std::byte* from, i
 
 // The part of a move that falls to this warp, which may be empty.
 __device__ __forceinline__ Move TileOfWarp(const MoveList& list) {
-  const uint32_t tile = blockIdx.x * kWarpsPerBlock + threadIdx.x / kWarpLanes;
+  const uint32_t tile = blockIdx.x * kWarpsPerBlock + internal::Warp();
   int index = 0;
   while (index < list.count && tile >= list.tile_ends[index]) ++index;
   if (index == list.count) return {};
@@ -67,7 +69,7 @@ __device__ __forceinline__ void ReportEnd(StatusWord status, StreamWords* words,
   *static_cast<volatile StatusWord*>(report) = status;
 }
 
-__global__ void __launch_bounds__(kWarpsPerBlock* kWarpLanes)
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize)
     MoveKernel(const __grid_constant__ MoveList list, StreamWords* words, StatusWord* report) {
   const Move tile = TileOfWarp(list);
   const auto addresses =
@@ -100,7 +102,7 @@ void LaunchLastMoves(internal::CudaQueue& queue, std::span<const Move> moves, St
     list.moves[list.count++] = move;
   }
   const int64_t blocks = std::max<int64_t>(CeilDiv(tiles, kWarpsPerBlock), 1);
-  internal::Launch(queue, MoveKernel, {blocks, kWarpsPerBlock * kWarpLanes}, list, words, report);
+  internal::Launch(queue, MoveKernel, {blocks, kWarpsPerBlock * kWarpSize}, list, words, report);
 }
 
 }  // namespace moed::server
