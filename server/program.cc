@@ -29,6 +29,7 @@ void TuneProcess() {
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
   // Each arena keeps the most that it ever held, and by default there are eight for each CPU.
   mallopt(M_ARENA_MAX, 8);
+  ChooseGrpcExperiments();
   std::signal(SIGPIPE, SIG_IGN);  // a log reader that leaves must not end the server
   // Each connection and each imported region takes a descriptor.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {

@@ -4,11 +4,15 @@
 #include <grpc/grpc.h>
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_builder.h>
 
 #include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/str_cat.h"
 
 namespace moed::server {
 namespace {
@@ -25,6 +29,11 @@ void SetLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   quota.Resize(std::max(2 * limits.max_host_bytes, kLeastQuota));
   quota.SetMaxThreads(kMaxSynchronousThreads);
   builder.SetResourceQuota(quota);
+  // A connection keeps the rest of its last read buffer while it is open. Larger ones are no
+  // faster, and with smaller ones more messages take two reads.
+  constexpr int kReadBufferBytes = 64 << 10;
+  builder.AddChannelArgument(GRPC_ARG_TCP_MIN_READ_CHUNK_SIZE, kReadBufferBytes);
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
   // gRPC inflates a message before it checks its size, and tensors hardly compress.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
@@ -54,6 +63,16 @@ struct LibraryLog {
 LibraryLog* library_log = nullptr;
 
 }  // namespace
+
+void ChooseGrpcExperiments() {
+  // With this experiment, 1.51 sets aside up to twice a connection's longest read. Later versions
+  // complain of a name that they do not know.
+  if (!grpc::Version().starts_with("1.51.")) return;
+  constexpr char kVariable[] = "GRPC_EXPERIMENTS";
+  const char* const given = std::getenv(kVariable);
+  const std::string chosen = absl::StrCat("-tcp_read_chunks,", given == nullptr ? "" : given);
+  setenv(kVariable, chosen.c_str(), /*overwrite=*/1);
+}
 
 std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits) {
   // Never undone: after a large message, shutting gRPC down waits up to 10 s for an idle poller.

@@ -14,6 +14,10 @@ class ServerCredentials;
 
 namespace moed::server {
 
+// Makes gRPC obey the size of our read buffers. It sets a variable of the environment, so it must
+// come before any thread is started and before gRPC is used.
+void ChooseGrpcExperiments();
+
 // With reflection.
 std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits);
 

@@ -1,4 +1,7 @@
 // The moed program itself: its flags, signals and exit status.
+#include <gmock/gmock.h>
+#include <grpcpp/grpcpp.h>
+
 #include <filesystem>
 #include <thread>
 
@@ -93,6 +96,14 @@ TEST(Program, AnAddressInUseIsAnError) {
   // The socket that a killed server leaves behind is not in use.
   first.Stop(SIGKILL);
   EXPECT_EQ(Moed({"--device=cpu", "--listen=" + addresses[1]}).Addresses(1), Words{addresses[1]});
+}
+
+TEST(Program, BoundsGrpcsReadBuffersAndKeepsTheUsersExperiments) {
+  if (!grpc::Version().starts_with("1.51.")) GTEST_SKIP() << "the experiment is gRPC 1.51's";
+  Moed moed({"--device=cpu", kAnyPort}, {"GRPC_VERBOSITY=debug", "GRPC_EXPERIMENTS=tcp_rcv_lowat"});
+  ASSERT_TRUE(moed.Says("listening on"));
+  EXPECT_THAT(moed.Output(), testing::ContainsRegex("tcp_read_chunks +OFF"));
+  EXPECT_THAT(moed.Output(), testing::ContainsRegex("tcp_rcv_lowat +ON"));
 }
 
 TEST(Program, PrintsHelpAndVersion) {

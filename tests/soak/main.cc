@@ -67,8 +67,9 @@ class Soak {
       : server_(server), observer_(server.unix_address(), {.connect_timeout = absl::Seconds(30)}) {}
 
   absl::Status Run() {
-    absl::PrintF("%7s %9s | %8s %8s %8s %8s %8s %8s %8s | %s\n", "seconds", "calls", "RSS MiB",
-                 "device", "pinned", "buffers", "regions", "streams", "threads", "clients' RSS");
+    absl::PrintF("%7s %9s | %8s %8s %8s %8s | %8s %8s %8s %8s | %s\n", "seconds", "calls",
+                 "RSS MiB", "device", "pinned", "leased", "buffers", "regions", "streams",
+                 "threads", "clients' RSS");
     MOED_RETURN_IF_ERROR(Report().status());
     {
       std::vector<std::jthread> clients(std::max(absl::GetFlag(FLAGS_clients), 1));
@@ -134,12 +135,13 @@ class Soak {
 
   absl::StatusOr<v1::GetInfoResponse> Report() const {
     MOED_ASSIGN_OR_RETURN(v1::GetInfoResponse info, observer_.GetInfo());
-    absl::PrintF("%7.1f %9d | %8.1f %8.1f %8.1f %8d %8d %8d %8d | %12.1f\n",
+    absl::PrintF("%7.1f %9d | %8.1f %8.1f %8.1f %8.1f | %8d %8d %8d %8d | %12.1f\n",
                  absl::ToDoubleSeconds(absl::Now() - start_), tally_.calls.load(),
                  StatusField(server_.id(), "VmRSS") / 1024.0,
                  info.device_pool().reserved_bytes() / kMib,
-                 info.pinned_pool().reserved_bytes() / kMib, info.buffers().buffers(),
-                 info.buffers().regions(), info.open_exchanges(),
+                 info.pinned_pool().reserved_bytes() / kMib,
+                 (info.buffers().buffer_bytes() + info.buffers().region_bytes()) / kMib,
+                 info.buffers().buffers(), info.buffers().regions(), info.open_exchanges(),
                  StatusField(server_.id(), "Threads"), StatusField(getpid(), "VmRSS") / 1024.0);
     std::fflush(stdout);
     return info;
