@@ -1,15 +1,11 @@
 find_package(nlohmann_json REQUIRED)
 
-add_library(moed_test_process STATIC process.cc)
-target_link_libraries(moed_test_process PUBLIC moed_model absl::function_ref)
-add_dependencies(moed_test_process moed)
-
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 add_executable(moed_client_tests ${tests} support.cc)
 target_compile_definitions(moed_client_tests PRIVATE
   MOED_SOURCE_DIR="${PROJECT_SOURCE_DIR}" MOED_WITH_CUDA=$<BOOL:${MOED_WITH_CUDA}>)
 target_link_libraries(moed_client_tests PRIVATE
-  moed_safetensors moed_test_process nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
+  moed_safetensors moed_test_support nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
 target_compile_options(moed_client_tests PRIVATE -O0)  # half the compile time of -O1
 add_dependencies(moed_client_tests moectl moed_round_trip moed_disaggregated)
 
@@ -17,5 +13,3 @@ add_test(NAME client COMMAND moed_client_tests --gtest_filter=-*/cpu:*/cuda)
 add_test(NAME client/cpu COMMAND moed_client_tests --gtest_filter=*/cpu)
 add_test(NAME client/cuda COMMAND moed_client_tests --gtest_filter=*/cuda)
 set_tests_properties(client/cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests..\\[  SKIPPED")
-
-add_subdirectory(../soak ../soak)  # it shares moed_test_process

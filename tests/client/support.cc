@@ -1,7 +1,6 @@
 #include "moed/tests/client/support.h"
 
 #include <cstdlib>
-#include <fstream>
 
 #include "moed/client/cli/safetensors.h"
 
@@ -24,19 +23,6 @@ Tensors LoadTensors(const std::string& path) {
     tensors[name] = Value(cli::ToTensor(std::move(stored)));
   }
   return tensors;
-}
-
-Scratch::Scratch() {
-  std::string name = std::filesystem::temp_directory_path() / "moed-XXXXXX";
-  EXPECT_NE(mkdtemp(name.data()), nullptr);
-  folder_ = name;
-}
-
-Scratch::~Scratch() { std::filesystem::remove_all(folder_); }
-
-std::string Scratch::Write(const std::string& name, const std::string& bytes) const {
-  std::ofstream(Path(name), std::ios::binary) << bytes;
-  return Path(name);
 }
 
 std::string Scratch::Save(const std::string& name, const Tensors& tensors) const {

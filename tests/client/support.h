@@ -8,10 +8,16 @@
 #include "absl/status/statusor.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "moed/tests/client/process.h"
+#include "moed/tests/support/folder.h"
+#include "moed/tests/support/process.h"
 #include "moed/v1/tensor.pb.h"
 
 namespace moed::client_tests {
+
+using test::Eventually;
+using test::Process;
+using test::ProgramPath;
+using test::ServerProcess;
 
 // Lets a server stop without waiting for idle clients to hang up.
 inline constexpr char kNoDrain[] = "--drain-seconds=0";
@@ -42,21 +48,10 @@ std::string SourcePath(const std::string& relative);
 using Tensors = std::map<std::string, v1::Tensor>;
 Tensors LoadTensors(const std::string& path);
 
-// A folder for one test's files.
-class Scratch {
+class Scratch : public test::Folder {
  public:
-  Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch();
-
-  std::string Path(const std::string& name) const { return folder_ / name; }
-  // These return the file's path.
-  std::string Write(const std::string& name, const std::string& bytes) const;
+  // Returns the file's path.
   std::string Save(const std::string& name, const Tensors& tensors) const;
-
- private:
-  std::filesystem::path folder_;
 };
 
 // The bytes of a safetensors file, right or wrong.

@@ -3,11 +3,10 @@ add_compile_options(-O0)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 list(APPEND tests
-  buffer_calls.cc connection.cc fake_device.cc fixture.cc main.cc op_case.cc process.cc)
+  buffer_calls.cc connection.cc fake_device.cc fixture.cc main.cc moed_program.cc op_case.cc)
 add_executable(moed_server_tests ${tests})
 target_link_libraries(moed_server_tests PRIVATE
-  moed_server moed_reference GTest::gtest PkgConfig::MOED_CRYPTO)
-add_dependencies(moed_server_tests moed)
+  moed_server moed_reference moed_test_support GTest::gtest PkgConfig::MOED_CRYPTO)
 
 # For tsan.sh. Its instrumented copies of the threaded code take the place of the libraries' own.
 find_package(spdlog REQUIRED)
@@ -24,8 +23,7 @@ target_link_options(moed_server_tsan_tests PRIVATE -fsanitize=thread
   LINKER:--wrap=grpc_server_request_registered_call,--wrap=grpc_completion_queue_next
   LINKER:--wrap=grpc_slice_new_with_user_data)
 target_link_libraries(moed_server_tsan_tests PRIVATE
-  moed_server moed_reference GTest::gtest PkgConfig::MOED_CRYPTO spdlog::spdlog)
-add_dependencies(moed_server_tsan_tests moed)
+  moed_server moed_reference moed_test_support GTest::gtest PkgConfig::MOED_CRYPTO spdlog::spdlog)
 
 add_test(NAME server.cpu COMMAND moed_server_tests --gtest_filter=-*/fake:*/cuda:FullBatch*)
 add_test(NAME server.fake COMMAND moed_server_tests --gtest_filter=*/fake)

@@ -92,7 +92,7 @@ TEST_F(Access, MutualTlsAdmitsOnlyClientsOfItsAuthority) {
 }
 
 TEST_F(Access, EachCallButHealthNeedsOneOfTheTokens) {
-  Moed moed({"--device=cpu", "--listen=127.0.0.1:0,unix:" + folder_ / "socket",
+  Moed moed({"--device=cpu", "--listen=127.0.0.1:0,unix:" + folder_.Path("socket"),
              "--token-file=" + tokens_, "--log-level=debug"});
   const Words addresses = moed.Addresses(2);
   ASSERT_EQ(addresses.size(), 2) << moed.Output();
@@ -131,7 +131,7 @@ TEST_F(Access, AFileThatCannotProtectStopsTheServerAndIsNamed) {
       {{"--token-file="}, "--token-file: is empty"},
       {{"--token-file=" + empty}, "--token-file: " + empty},
       {{"--token-file=" + cert_}, "--token-file: " + cert_},
-      {{"--token-file=" + folder_ / "missing"}, "--token-file: " + folder_ / "missing"}};
+      {{"--token-file=" + folder_.Path("missing")}, "--token-file: " + folder_.Path("missing")}};
   for (auto [flags, error] : runs) {
     flags.insert(flags.end(), {"--device=cpu", kAnyPort});
     EXPECT_TRUE(Moed(flags).Exits(1, error));

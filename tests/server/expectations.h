@@ -2,12 +2,11 @@
 
 #include <gtest/gtest.h>
 
-#include <chrono>
 #include <string>
-#include <thread>
 
 #include "absl/status/status.h"
 #include "absl/strings/match.h"
+#include "moed/tests/support/process.h"
 
 #define EXPECT_OK(expression) EXPECT_TRUE(::moed::test::IsOk(expression))
 #define ASSERT_OK(expression) ASSERT_TRUE(::moed::test::IsOk(expression))
@@ -27,16 +26,6 @@ inline testing::AssertionResult Fails(const absl::Status& status, absl::StatusCo
   }
   return testing::AssertionFailure()
          << "got " << status << "; expected " << code << " starting with \"" << field << "\"";
-}
-
-// Polls, for what another thread or process is about to do.
-bool Eventually(const auto& condition) {
-  const auto give_up = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > give_up) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  return true;
 }
 
 }  // namespace moed::test

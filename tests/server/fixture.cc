@@ -28,7 +28,7 @@ void ServerTest::RestartWith(server::ServerOptions options) {
       : name == "cpu" ? server::OpenCpuDevice(0)
                       : OpenFakeDevice(fake_);
   ASSERT_OK(device.status());
-  options.listen = {"127.0.0.1:0", "unix:" + folder_ / "socket"};
+  options.listen = {"127.0.0.1:0", "unix:" + folder_.Path("socket")};
   options.drain = {};
   absl::StatusOr<std::unique_ptr<server::Server>> started =
       server::Server::Start(options, *std::move(device), server::Log(server::LogLevel::kWarning));

@@ -7,8 +7,9 @@
 #include "moed/tests/server/buffer_calls.h"
 #include "moed/tests/server/expectations.h"
 #include "moed/tests/server/fake_device.h"
+#include "moed/tests/server/moed_program.h"
 #include "moed/tests/server/op_case.h"
-#include "moed/tests/server/process.h"
+#include "moed/tests/support/folder.h"
 #include "moed/v1/info.pb.h"
 
 // Runs a ServerTest suite on each of the devices, whose names end the tests' names.

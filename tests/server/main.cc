@@ -6,7 +6,7 @@
 
 #include "moed/server/program.h"
 #include "moed/tests/server/fake_device.h"
-#include "moed/tests/server/process.h"
+#include "moed/tests/server/moed_program.h"
 
 namespace moed::test {
 namespace {

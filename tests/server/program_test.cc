@@ -23,7 +23,7 @@ using Serving = ServerTest;
 TEST_P(Serving, AnswersOnEachAddressAndStopsOnSigterm) {
   const Folder folder;
   const std::string device = HasGraphs() ? "cuda:0" : "cpu";
-  Moed moed({"--device=" + device, "--listen=127.0.0.1:0,unix:" + folder / "socket"});
+  Moed moed({"--device=" + device, "--listen=127.0.0.1:0,unix:" + folder.Path("socket")});
   const Words addresses = moed.Addresses(2);
   ASSERT_EQ(addresses.size(), 2) << moed.Output();
   for (const std::string& address : addresses) {
@@ -33,7 +33,7 @@ TEST_P(Serving, AnswersOnEachAddressAndStopsOnSigterm) {
   }
   EXPECT_EQ(moed.Stop(SIGTERM), 0) << moed.Output();
   EXPECT_TRUE(absl::StrContains(moed.Output(), " on " + device)) << moed.Output();
-  EXPECT_FALSE(fs::exists(folder / "socket"));
+  EXPECT_FALSE(fs::exists(folder.Path("socket")));
 }
 
 MOED_TEST_ON(Serving, "cpu", "cuda");
@@ -86,7 +86,7 @@ TEST(Program, AskingForAMissingGpuIsAnError) {
 
 TEST(Program, AnAddressInUseIsAnError) {
   const Folder folder;
-  Moed first({"--device=cpu", "--listen=127.0.0.1:0,unix:" + folder / "socket"});
+  Moed first({"--device=cpu", "--listen=127.0.0.1:0,unix:" + folder.Path("socket")});
   const Words addresses = first.Addresses(2);
   ASSERT_EQ(addresses.size(), 2) << first.Output();
   for (const std::string& address : addresses) {

@@ -232,7 +232,7 @@ TEST_P(HostExports, AWorkerThatCutsItsBufferFailsOnlyThatBuffer) {
 
 TEST_P(HostExports, TheNextServerRemovesOnlyWhatAKilledOneLeft) {
   const Folder folder;
-  Moed moed({"--device=cpu", "--listen=unix:" + folder / "socket"});
+  Moed moed({"--device=cpu", "--listen=unix:" + folder.Path("socket")});
   const Connection child(moed.Address());
   const auto export_one = [](const BufferCalls& calls) {
     return calls.Export(calls.NewHandle(8)).value().region().shared_memory().name();
@@ -258,7 +258,7 @@ class CudaIpc : public Regions {
 
 TEST_P(CudaIpc, TwoProcessesShareABufferEvenWhenItsOwnerIsKilled) {
   const Folder folder;
-  Moed moed({"--device=cuda:0", "--streams=1", "--listen=unix:" + folder / "socket"});
+  Moed moed({"--device=cuda:0", "--streams=1", "--listen=unix:" + folder.Path("socket")});
   const Connection child(moed.Address());
   const BufferCalls owner(child);
   const std::string owned = owner.NewHandleWith("rows........");

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <filesystem>
 #include <mutex>
 #include <thread>
 
@@ -19,8 +18,9 @@
 #include "moed/client/cpp/client.h"
 #include "moed/client/model/read_file.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/tests/client/process.h"
 #include "moed/tests/soak/caller.h"
+#include "moed/tests/support/folder.h"
+#include "moed/tests/support/process.h"
 
 ABSL_FLAG(int64_t, calls, 1'000'000, "stop after this many calls");
 ABSL_FLAG(int, seconds, 1800, "or after this long");
@@ -33,10 +33,10 @@ ABSL_FLAG(int, doomed_seed, 0, "likewise");
 namespace moed::soak {
 namespace {
 
-using client_tests::Eventually;
-using client_tests::Process;
-using client_tests::ProgramPath;
-using client_tests::ServerProcess;
+using test::Eventually;
+using test::Process;
+using test::ProgramPath;
+using test::ServerProcess;
 
 constexpr int kReports = 10;
 constexpr absl::Duration kKillInterval = absl::Milliseconds(500);
@@ -182,10 +182,10 @@ class Soak {
 };
 
 absl::Status RunSoak() {
-  const std::string socket =
-      std::filesystem::temp_directory_path() / absl::StrCat("moed-soak-", getpid(), ".sock");
-  MOED_ASSIGN_OR_RETURN(const auto server,
-                        ServerProcess::Start(socket, {"--device", absl::GetFlag(FLAGS_device)}));
+  const test::Folder folder;
+  MOED_ASSIGN_OR_RETURN(
+      const auto server,
+      ServerProcess::Start(folder.Path("socket"), {"--device", absl::GetFlag(FLAGS_device)}));
   absl::PrintF("%s", server->err());
   const absl::Status status = Soak(*server).Run();
   const int exit_status = server->Stop(SIGTERM);

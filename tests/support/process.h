@@ -10,7 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
-namespace moed::client_tests {
+namespace moed::test {
 
 // A program that was built beside this one.
 std::string ProgramPath(const std::string& name);
@@ -31,6 +31,7 @@ class Process {
   bool Running();
   // The exit status, or -1 when the program did not exit by itself.
   int Wait();
+  void Signal(int signal);
   // Sends the signal and waits.
   int Stop(int signal);
   // Returns when all of its threads stand still.
@@ -50,13 +51,15 @@ class Process {
   std::optional<int> status_;
 };
 
-// moed, on a Unix socket and on a loopback port of its own.
 class ServerProcess : public Process {
  public:
-  // Returns when it listens.
+  // moed, on a Unix socket and on a loopback port of its own. Returns when it listens.
   static absl::StatusOr<std::unique_ptr<ServerProcess>> Start(const std::string& socket_path,
                                                               std::vector<std::string> flags = {});
   using Process::Process;
+
+  // Waits until it has logged that many, or exits.
+  std::vector<std::string> Addresses(size_t count);
 
   const std::string& tcp_address() const { return tcp_address_; }
   const std::string& unix_address() const { return unix_address_; }
@@ -66,4 +69,4 @@ class ServerProcess : public Process {
   std::string unix_address_;
 };
 
-}  // namespace moed::client_tests
+}  // namespace moed::test

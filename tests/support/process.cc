@@ -1,4 +1,4 @@
-#include "moed/tests/client/process.h"
+#include "moed/tests/support/process.h"
 
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -12,21 +12,25 @@
 
 #include "moed/client/model/read_file.h"
 
-namespace moed::client_tests {
+namespace moed::test {
 namespace {
 
 std::string ContentOf(int file) {
   return ReadFile("/proc/self/fd/" + std::to_string(file)).value_or("");
 }
 
-// The address on the whole line that announces one with this start, or "".
-std::string Announced(const std::string& log, const std::string& start) {
+// From the whole lines of a log, be they text or JSON.
+std::vector<std::string> Announced(const std::string& log) {
   const std::string words = "listening on ";
-  const size_t found = log.find(words + start);
-  const size_t begin = found + words.size();
-  const size_t end = log.find_first_of(" \n", begin);
-  if (found == std::string::npos || end == std::string::npos) return "";
-  return log.substr(begin, end - begin);
+  std::vector<std::string> addresses;
+  for (size_t found = log.find(words); found != std::string::npos;) {
+    const size_t begin = found + words.size();
+    const size_t end = log.find_first_of("\"\n", begin);
+    if (end == std::string::npos) break;
+    addresses.push_back(log.substr(begin, end - begin));
+    found = log.find(words, end);
+  }
+  return addresses;
 }
 
 }  // namespace
@@ -74,8 +78,12 @@ int Process::Wait() {
   return *status_;
 }
 
-int Process::Stop(int signal) {
+void Process::Signal(int signal) {
   if (Running()) kill(id_, signal);
+}
+
+int Process::Stop(int signal) {
+  Signal(signal);
   return Wait();
 }
 
@@ -84,9 +92,7 @@ void Process::Pause() {
   if (Running() && kill(id_, SIGSTOP) == 0) waitid(P_PID, id_, &stopped, WSTOPPED);
 }
 
-void Process::Resume() {
-  if (Running()) kill(id_, SIGCONT);
-}
+void Process::Resume() { Signal(SIGCONT); }
 
 std::string Process::out() const { return ContentOf(out_); }
 std::string Process::err() const { return ContentOf(err_); }
@@ -102,15 +108,17 @@ absl::StatusOr<std::unique_ptr<ServerProcess>> ServerProcess::Start(
   flags.insert(flags.begin(),
                {ProgramPath("moed"), "--device=cpu", "--listen=127.0.0.1:0,unix:" + socket_path});
   auto server = std::make_unique<ServerProcess>(std::move(flags));
-  const auto listens = [&] {
-    const std::string log = server->err();
-    server->tcp_address_ = Announced(log, "127.0.0.1:");
-    server->unix_address_ = Announced(log, "unix:");
-    return !server->tcp_address_.empty() && !server->unix_address_.empty();
-  };
-  Eventually([&] { return listens() || !server->Running(); });
-  if (listens()) return server;
-  return absl::UnavailableError("moed did not start: " + server->err());
+  const std::vector<std::string> addresses = server->Addresses(2);
+  if (addresses.size() < 2) return absl::UnavailableError("moed did not start: " + server->err());
+  for (const std::string& address : addresses) {
+    (address.starts_with("unix:") ? server->unix_address_ : server->tcp_address_) = address;
+  }
+  return server;
 }
 
-}  // namespace moed::client_tests
+std::vector<std::string> ServerProcess::Addresses(size_t count) {
+  Eventually([&] { return Announced(err()).size() >= count || !Running(); });
+  return Announced(err());
+}
+
+}  // namespace moed::test
