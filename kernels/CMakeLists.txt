@@ -4,6 +4,8 @@ add_library(moed::kernels ALIAS moed_kernels)
 # Highway includes such a file again for each instruction set.
 file(GLOB_RECURSE cpu_kernels CONFIGURE_DEPENDS *_cpu.cc)
 set_source_files_properties(${cpu_kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The ThreadSanitizer tests link a copy of their own in its place.
+set_source_files_properties(core/thread_pool.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(moed_kernels
   PUBLIC moed_headers absl::status absl::statusor absl::function_ref
   PRIVATE absl::strings hwy::hwy Threads::Threads)
