@@ -1,7 +1,9 @@
 #include "moed/client/cpp/transport/endpoint.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <limits>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -94,6 +96,13 @@ bool WasInterrupted(const absl::Status& status) {
   return absl::IsUnavailable(status) && !NeverArrived(status);
 }
 
+bool MayBeFalseAlarm(const absl::Status& status) {
+  const auto blames = [&](int error) {
+    return absl::EndsWith(status.message(), std::generic_category().message(error));
+  };
+  return NeverArrived(status) && (blames(ENOENT) || blames(EINTR));
+}
+
 Endpoint::Endpoint(std::string address, const ClientOptions& options, bool has_peers)
     : address_(std::move(address)),
       options_(options),
@@ -116,6 +125,12 @@ bool Endpoint::is_balanced() const {
 absl::StatusOr<grpc::ByteBuffer> Endpoint::Call(const std::string& path,
                                                 const grpc::ByteBuffer& request, const Terms& terms,
                                                 int connection) {
+  return PastFalseAlarm([&] { return CallOnce(path, request, terms, connection); });
+}
+
+absl::StatusOr<grpc::ByteBuffer> Endpoint::CallOnce(const std::string& path,
+                                                    const grpc::ByteBuffer& request,
+                                                    const Terms& terms, int connection) {
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   MOED_ASSIGN_OR_RETURN(const auto used, Start(context, terms, connection));

@@ -36,6 +36,15 @@ Terms TermsWithin(absl::Duration timeout, std::stop_token stop = {});
 bool NeverArrived(const absl::Status& status);
 bool WasInterrupted(const absl::Status& status);
 
+// gRPC 1.51 takes a mutex between connect() and reading its errno. A contended one can leave ENOENT
+// or EINTR there, which fails a connection to a server that is up. Such an attempt is made again.
+bool MayBeFalseAlarm(const absl::Status& status);
+auto PastFalseAlarm(const auto& attempt) {
+  auto result = attempt();
+  if (MayBeFalseAlarm(result.status())) result = attempt();
+  return result;
+}
+
 struct Connection {
   std::shared_ptr<grpc::Channel> channel;
   std::string authorization;
@@ -78,6 +87,9 @@ class Endpoint {
   Terms ChoreTerms() const;
 
  private:
+  absl::StatusOr<grpc::ByteBuffer> CallOnce(const std::string& path,
+                                            const grpc::ByteBuffer& request, const Terms& terms,
+                                            int connection);
   absl::StatusOr<std::shared_ptr<const Connection>> Connect(int index);
   void Discard(const Connection& failed);
   void MarkDown();

@@ -181,9 +181,11 @@ class GrpcPipe final : public Pipe {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Pipe>> Pipe::Open(Endpoint& endpoint, const Terms& terms) {
-  auto pipe = std::make_shared<GrpcPipe>(endpoint);
-  MOED_RETURN_IF_ERROR(pipe->Start(terms));
-  return pipe;
+  return PastFalseAlarm([&]() -> absl::StatusOr<std::shared_ptr<Pipe>> {
+    auto pipe = std::make_shared<GrpcPipe>(endpoint);
+    MOED_RETURN_IF_ERROR(pipe->Start(terms));
+    return pipe;
+  });
 }
 
 }  // namespace moed::transport
