@@ -58,4 +58,5 @@ configure_package_config_file(cmake/moed-config.cmake.in moed-config.cmake
   INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
 write_basic_package_version_file(moed-config-version.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/moed-config.cmake ${PROJECT_BINARY_DIR}/moed-config-version.cmake
+  cmake/moed-find-cuda.cmake
   DESTINATION ${package_dir} COMPONENT dev)

@@ -14,6 +14,10 @@ install_packages buildah debootstrap iproute2
 export BUILDAH_ISOLATION=chroot BUILDAH_FORMAT=docker # only that format has health checks
 buildah=(buildah --root "$scratch/images" --runroot "$scratch/run")
 
+# A failed build leaves its layers mounted.
+unmount_all() { findmnt -rno TARGET | grep -F "$scratch/" | sort -r | xargs -r umount || true; }
+trap 'unmount_all; clean_up' EXIT
+
 import_folder() {
   local container
   container=$("${buildah[@]}" from scratch)
