@@ -1,6 +1,7 @@
 # For the scripts that test packaging and deployment. Source it after scripts/common.sh. It gives
 # them a folder, $scratch, and ends their background processes when they exit.
 source scripts/tools.sh
+command -v python3 >/dev/null || install_packages python3
 
 scratch=$(mktemp -d)
 readonly scratch
