@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cerrno>
 #include <functional>
-#include <optional>
 
 #include "moed/tests/client/requests.h"
 #include "moed/tests/client/served_test.h"
@@ -32,7 +31,8 @@ namespace moed::client_tests {
 namespace {
 
 // Some kernels connect to loopback at once, so `connects` runs until it has met the errno.
-void WithStrayErrno(const std::function<void()>& prepare, const std::function<void()>& connects) {
+void WithStrayErrno(
+    const std::function<void()>& connects, const std::function<void()>& prepare = [] {}) {
   for (const int stray : {ENOENT, EINTR}) {
     EXPECT_TRUE(Eventually([&] {
       prepare();
@@ -44,24 +44,22 @@ void WithStrayErrno(const std::function<void()>& prepare, const std::function<vo
 }
 
 TEST_P(ServedTest, AStrayErrnoDoesNotFailAUnaryCall) {
-  WithStrayErrno([] {}, [&] { EXPECT_EQ(Client(address()).GetInfo().status(), absl::OkStatus()); });
+  WithStrayErrno([&] { EXPECT_EQ(Client(address()).GetInfo().status(), absl::OkStatus()); });
 }
 
 TEST_P(ServedTest, AStrayErrnoDoesNotFailAStream) {
-  WithStrayErrno([] {},
-                 [&] {
-                   const Client client(address());
-                   v1::RouteResponse response;
-                   EXPECT_EQ(Stream(client).Call(TwoTokens<v1::RouteRequest>(), response),
-                             absl::OkStatus());
-                 });
+  WithStrayErrno([&] {
+    const Client client(address());
+    v1::RouteResponse response;
+    EXPECT_EQ(Stream(client).Call(TwoTokens<v1::RouteRequest>(), response), absl::OkStatus());
+  });
 }
 
 TEST_P(ServedTest, AStrayErrnoDoesNotFailAStripedCopy) {
   const std::string bytes = Noise(4 << 20);
-  std::optional<Buffer> buffer;
-  WithStrayErrno([&] { buffer = Value(Client(address()).CreateBuffer(bytes.size())); },
-                 [&] { EXPECT_EQ(buffer->Write(BytesIn(bytes)), absl::OkStatus()); });
+  Buffer buffer;
+  WithStrayErrno([&] { EXPECT_EQ(buffer.Write(BytesIn(bytes)), absl::OkStatus()); },
+                 [&] { buffer = Value(Client(address()).CreateBuffer(bytes.size())); });
 }
 
 }  // namespace
