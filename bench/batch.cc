@@ -66,7 +66,7 @@ Batch::Batch(Rig& rig, const Case& spec) : rig_(rig) {
   options = {.router = model.router, .layout = LayoutOptions{.num_experts = model.experts}};
   routed = OrThrow(Route::Describe(options, inputs));
   OrThrow(KeepOutputs(routed));
-  Route::Outputs::Visit(routed, [&](auto, Tensor& tensor, Given) { Place(tensor); });
+  Route::Outputs::Visit(routed, [&](auto, Tensor& tensor, Role) { Place(tensor); });
   Tensor workspace(DType::kU8,
                    {static_cast<int64_t>(OrThrow(WorkspaceBytes<Route>(options, inputs, routed)))});
   Place(workspace);

@@ -29,12 +29,12 @@ class Stopwatch {
     OrThrow(KeepOutputs(outputs));
     Tensor* rows = nullptr;
     int64_t bytes = 0;
-    Op::Inputs::Visit(inputs, [&](auto, Tensor& tensor) {
+    Op::Inputs::Visit(inputs, [&](auto, Tensor& tensor, Role) {
       if (tensor && tensor.data == nullptr) rows = &tensor;
       bytes += tensor.bytes();
     });
     int64_t target_stride = 0;
-    Op::Outputs::Visit(outputs, [&](auto, const Tensor& tensor, Given) {
+    Op::Outputs::Visit(outputs, [&](auto, const Tensor& tensor, Role) {
       target_stride += Spaced(tensor.bytes());
       bytes += tensor.bytes();
     });
@@ -53,7 +53,7 @@ class Stopwatch {
       const int set = launch % rotation.sets;
       if (rows != nullptr) rows->data = sources + set * source_stride;
       std::byte* next = targets + set * target_stride;
-      Op::Outputs::Visit(outputs, [&](auto, Tensor& tensor, Given) {
+      Op::Outputs::Visit(outputs, [&](auto, Tensor& tensor, Role) {
         tensor.data = std::exchange(next, next + Spaced(tensor.bytes()));
       });
       OrThrow(Run<Op>(options, inputs, outputs, context));

@@ -2,8 +2,7 @@
 //
 //   Route::Options, Route::Inputs, Route::Outputs   plain structs; an absent tensor is left out
 //   Route::Describe(options, inputs)                checks a call; gives every output it can make
-//   Inputs::Visit(inputs, f)                        calls f(name, tensor) for each field
-//   Outputs::Visit(outputs, f)                      calls f(name, tensor, Given) for each field
+//   Inputs::Visit(inputs, f), Outputs::Visit        call f(name, tensor, Role) for each field
 //
 // A caller describes, keeps the outputs that it wants, gives each one memory, and runs:
 //
@@ -27,11 +26,10 @@
 #include "absl/status/statusor.h"
 #include "moed/kernels/core/context.h"
 #include "moed/kernels/core/launcher.h"
+#include "moed/kernels/core/role.h"
 #include "moed/kernels/core/tensor.h"
 
 namespace moed {
-
-enum class Given : uint8_t { kByDefault, kOnRequest };
 
 // OK for zero; otherwise INVALID_ARGUMENT that names the field and the index.
 absl::Status FaultStatus(StatusWord word);
@@ -48,12 +46,12 @@ absl::Status UnknownOutput(std::string_view name, std::string_view available);
 template <class Outputs>
 absl::Status CheckWanted(const Outputs& outputs, std::string_view wanted) {
   bool found = false;
-  Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Given) {
+  Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Role) {
     found = found || (tensor && name == wanted);
   });
   if (found) return absl::OkStatus();
   std::string available;
-  Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Given) {
+  Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Role) {
     if (tensor) available.append(available.empty() ? "" : ", ").append(name);
   });
   return UnknownOutput(wanted, available);
@@ -67,8 +65,8 @@ absl::Status KeepOutputs(Outputs& outputs, std::span<const std::string_view> wan
   for (const std::string_view name : want) {
     if (absl::Status status = internal::CheckWanted(outputs, name); !status.ok()) return status;
   }
-  Outputs::Visit(outputs, [&](std::string_view name, Tensor& tensor, Given given) {
-    const bool keep = want.empty() ? given == Given::kByDefault
+  Outputs::Visit(outputs, [&](std::string_view name, Tensor& tensor, Role role) {
+    const bool keep = want.empty() ? !Has(role, Role::kOnRequest)
                                    : std::find(want.begin(), want.end(), name) != want.end();
     if (!keep) tensor = Tensor();
   });
@@ -84,12 +82,12 @@ absl::StatusOr<size_t> WorkspaceBytes(const typename Op::Options& options,
   if (!described.ok()) return described.status();
   std::array<const Tensor*, internal::kMaxOutputs> expected{};
   size_t count = 0;
-  Op::Outputs::Visit(*described, [&](std::string_view, const Tensor& tensor, Given) {
+  Op::Outputs::Visit(*described, [&](std::string_view, const Tensor& tensor, Role) {
     expected.at(count++) = &tensor;
   });
   absl::Status status;
   count = 0;
-  Op::Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Given) {
+  Op::Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Role) {
     if (tensor) status.Update(internal::CheckOutput(name, tensor, *expected[count]));
     ++count;
   });
@@ -106,7 +104,7 @@ absl::Status Run(const typename Op::Options& options, const typename Op::Inputs&
   const absl::StatusOr<size_t> needed = WorkspaceBytes<Op>(options, inputs, outputs);
   if (!needed.ok()) return needed.status();
   absl::Status status = internal::CheckWorkspace(context, *needed);
-  const auto check = [&](std::string_view name, const Tensor& tensor, auto...) {
+  const auto check = [&](std::string_view name, const Tensor& tensor, Role) {
     if (tensor) status.Update(internal::CheckPointer(name, tensor));
   };
   Op::Inputs::Visit(inputs, check);

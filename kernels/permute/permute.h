@@ -32,9 +32,9 @@ struct RowInputs {
   Tensor scales;    // for kStatic and kPerExpert quantization
 
   static void Visit(auto& self, auto&& visit) {
-    visit("x", self.x);
-    visit("x_scales", self.x_scales);
-    visit("scales", self.scales);
+    visit("x", self.x, Role::kRows);
+    visit("x_scales", self.x_scales, Role::kValues);
+    visit("scales", self.scales, Role::kIndices);
   }
 };
 
@@ -44,9 +44,9 @@ struct RowOutputs {
   Tensor row_scales;   // with x_scales or computed scales
 
   static void Visit(auto& self, auto&& visit) {
-    visit("y", self.y, Given::kByDefault);
-    visit("row_weights", self.row_weights, Given::kByDefault);
-    visit("row_scales", self.row_scales, Given::kByDefault);
+    visit("y", self.y, Role::kRows);
+    visit("row_weights", self.row_weights, Role::kValues);
+    visit("row_scales", self.row_scales, Role::kValues);
   }
 };
 
@@ -70,9 +70,9 @@ struct Permute {
     static void Visit(auto& self, auto&& visit) {
       RowInputs::Visit(self, visit);
       Plan::Inputs::Visit(self, visit);
-      visit("slot_rows", self.slot_rows);
-      visit("row_tokens", self.row_tokens);
-      visit("num_rows", self.num_rows);
+      visit("slot_rows", self.slot_rows, Role::kIndices);
+      visit("row_tokens", self.row_tokens, Role::kIndices);
+      visit("num_rows", self.num_rows, Role::kIndices);
     }
   };
 

@@ -20,11 +20,11 @@ struct PermuteGradient {
     Tensor weights;           // [T, K], with weigh_input
 
     static void Visit(auto& self, auto&& visit) {
-      visit("grad_y", self.grad_y);
-      visit("grad_row_weights", self.grad_row_weights);
-      visit("slot_rows", self.slot_rows);
-      visit("x", self.x);
-      visit("weights", self.weights);
+      visit("grad_y", self.grad_y, Role::kRows);
+      visit("grad_row_weights", self.grad_row_weights, Role::kValues);
+      visit("slot_rows", self.slot_rows, Role::kIndices);
+      visit("x", self.x, Role::kRows);
+      visit("weights", self.weights, Role::kIndices);
     }
   };
 
@@ -33,8 +33,8 @@ struct PermuteGradient {
     Tensor grad_weights;  // [T, K] F32, with grad_row_weights or weigh_input; 0 without a row
 
     static void Visit(auto& self, auto&& visit) {
-      visit("grad_x", self.grad_x, Given::kByDefault);
-      visit("grad_weights", self.grad_weights, Given::kByDefault);
+      visit("grad_x", self.grad_x, Role::kRows);
+      visit("grad_weights", self.grad_weights, Role::kValues);
     }
   };
 

@@ -1,22 +1,10 @@
-// The parts of Permute that Dispatch, SortChunks and the gradients build on.
+// The parts of Permute that Dispatch builds on.
 #pragma once
 
-#include "moed/kernels/core/check.h"
 #include "moed/kernels/permute/permute.h"
-#include "moed/kernels/permute/row_map.h"
+#include "moed/kernels/rows/rows.h"
 
 namespace moed::internal {
-
-// Checks a required `slot_rows` whose tokens are `tokens`.
-absl::Status CheckSlotRows(const Tensor& slot_rows, const Axis& tokens);
-
-// The sizes, slot_rows and status of a map; the rest is left at its default.
-RowMap MapOf(const Tensor& slot_rows, int64_t rows, const Launcher& launcher);
-
-// Completes the map of a plan that the caller gave, working out `row_tokens` where it is absent.
-void AddCallersRowTokens(const Tensor& row_tokens, RowMap& map, Launcher& launcher);
-
-void EnqueueScatter(const RowMap& map, const Tensor& x, const Tensor& y, Launcher& launcher);
 
 absl::StatusOr<RowOutputs> DescribeRows(const RowOptions& options, const RowInputs& inputs,
                                         const Axis& tokens, int64_t rows, bool has_weights);

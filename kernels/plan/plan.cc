@@ -163,7 +163,7 @@ bool HasRemoteExperts(const LayoutOptions& layout) {
 
 bool WantsAny(const Plan::Outputs& outputs) {
   bool any = false;
-  Plan::Outputs::Visit(outputs, [&](auto, const Tensor& tensor, Given) { any = any || tensor; });
+  Plan::Outputs::Visit(outputs, [&](auto, const Tensor& tensor, Role) { any = any || tensor; });
   return any;
 }
 

@@ -51,11 +51,11 @@ struct Plan {
     Tensor expert_map;  // [E]
 
     static void Visit(auto& self, auto&& visit) {
-      visit("ids", self.ids);
-      visit("packed", self.packed);
-      visit("mask", self.mask);
-      visit("weights", self.weights);
-      visit("expert_map", self.expert_map);
+      visit("ids", self.ids, Role::kIndices);
+      visit("packed", self.packed, Role::kIndices);
+      visit("mask", self.mask, Role::kIndices);
+      visit("weights", self.weights, Role::kIndices);
+      visit("expert_map", self.expert_map, Role::kIndices);
     }
   };
 
@@ -78,21 +78,21 @@ struct Plan {
     Tensor token_ranks;   // [T, ranks] BOOL
 
     static void Visit(auto& self, auto&& visit) {
-      visit("counts", self.counts, Given::kByDefault);
-      visit("offsets", self.offsets, Given::kByDefault);
-      visit("num_rows", self.num_rows, Given::kByDefault);
-      visit("num_dropped", self.num_dropped, Given::kByDefault);
-      visit("slot_rows", self.slot_rows, Given::kByDefault);
-      visit("row_tokens", self.row_tokens, Given::kByDefault);
-      visit("row_experts", self.row_experts, Given::kByDefault);
-      visit("ends", self.ends, Given::kOnRequest);
-      visit("expert_rows", self.expert_rows, Given::kOnRequest);
-      visit("row_slots", self.row_slots, Given::kOnRequest);
-      visit("tile_experts", self.tile_experts, Given::kOnRequest);
-      visit("tile_limits", self.tile_limits, Given::kOnRequest);
-      visit("num_tiles", self.num_tiles, Given::kOnRequest);
-      visit("rank_counts", self.rank_counts, Given::kOnRequest);
-      visit("token_ranks", self.token_ranks, Given::kOnRequest);
+      visit("counts", self.counts, Role::kIndices);
+      visit("offsets", self.offsets, Role::kIndices);
+      visit("num_rows", self.num_rows, Role::kRowCount);
+      visit("num_dropped", self.num_dropped, Role::kIndices);
+      visit("slot_rows", self.slot_rows, Role::kIndices);
+      visit("row_tokens", self.row_tokens, Role::kIndices);
+      visit("row_experts", self.row_experts, Role::kIndices);
+      visit("ends", self.ends, Role::kOnRequest);
+      visit("expert_rows", self.expert_rows, Role::kOnRequest);
+      visit("row_slots", self.row_slots, Role::kOnRequest);
+      visit("tile_experts", self.tile_experts, Role::kOnRequest);
+      visit("tile_limits", self.tile_limits, Role::kOnRequest);
+      visit("num_tiles", self.num_tiles, Role::kOnRequest);
+      visit("rank_counts", self.rank_counts, Role::kOnRequest);
+      visit("token_ranks", self.token_ranks, Role::kOnRequest);
     }
   };
 

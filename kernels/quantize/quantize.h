@@ -20,9 +20,9 @@ struct Quantize {
     Tensor ids;     // [T] or [T, K]; read for kPerExpert alone
 
     static void Visit(auto& self, auto&& visit) {
-      visit("x", self.x);
-      visit("scales", self.scales);
-      visit("ids", self.ids);
+      visit("x", self.x, Role::kRows);
+      visit("scales", self.scales, Role::kIndices);
+      visit("ids", self.ids, Role::kIndices);
     }
   };
 
@@ -31,8 +31,8 @@ struct Quantize {
     Tensor scales;  // where they are computed; see ScaleLayout
 
     static void Visit(auto& self, auto&& visit) {
-      visit("y", self.y, Given::kByDefault);
-      visit("scales", self.scales, Given::kByDefault);
+      visit("y", self.y, Role::kRows);
+      visit("scales", self.scales, Role::kValues);
     }
   };
 

@@ -7,8 +7,8 @@
 
 #include "moed/kernels/core/cpu/scratch.h"
 #include "moed/kernels/core/cpu/targets.h"
-#include "moed/kernels/permute/destination_cpu.h"
 #include "moed/kernels/quantize/quantize_stages.h"
+#include "moed/kernels/rows/destination_cpu.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moed/kernels/quantize/quantize_cpu.cc"

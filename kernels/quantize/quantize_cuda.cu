@@ -5,8 +5,8 @@
 //
 // A source is a token. Where no two of its rows are alike it may be a slot instead: always when
 // rows are weighed, and for per-expert scales in a batch too small to fill the GPU.
-#include "moed/kernels/permute/row_map.cuh"
 #include "moed/kernels/quantize/load.cuh"
+#include "moed/kernels/rows/row_map.cuh"
 
 namespace moed::internal {
 namespace {

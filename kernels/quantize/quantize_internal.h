@@ -1,8 +1,8 @@
 // The parts of Quantize that Permute builds on.
 #pragma once
 
-#include "moed/kernels/permute/row_map.h"
 #include "moed/kernels/quantize/quantize.h"
+#include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 

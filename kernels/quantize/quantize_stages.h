@@ -1,8 +1,8 @@
 #pragma once
 
 #include "moed/kernels/core/stage.h"
-#include "moed/kernels/permute/row_map.h"
 #include "moed/kernels/quantize/quantization_options.h"
+#include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 

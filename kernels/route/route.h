@@ -30,13 +30,13 @@ struct Route {
     Tensor expert_map;     // as in Plan
 
     static void Visit(auto& self, auto&& visit) {
-      visit("logits", self.logits);
-      visit("bias", self.bias);
-      visit("forced_ids", self.forced_ids);
-      visit("active_tokens", self.active_tokens);
-      visit("expert_scales", self.expert_scales);
-      visit("replicas", self.replicas);
-      visit("expert_map", self.expert_map);
+      visit("logits", self.logits, Role::kValues);
+      visit("bias", self.bias, Role::kValues);
+      visit("forced_ids", self.forced_ids, Role::kIndices);
+      visit("active_tokens", self.active_tokens, Role::kIndices);
+      visit("expert_scales", self.expert_scales, Role::kValues);
+      visit("replicas", self.replicas, Role::kIndices);
+      visit("expert_map", self.expert_map, Role::kIndices);
     }
   };
 
@@ -52,13 +52,13 @@ struct Route {
     Tensor expert_load;       // [E + S] I64. Added to, not overwritten: a running count of choices
 
     static void Visit(auto& self, auto&& visit) {
-      visit("ids", self.ids, Given::kByDefault);
-      visit("weights", self.weights, Given::kByDefault);
-      visit("residual_weights", self.residual_weights, Given::kByDefault);
-      visit("packed", self.packed, Given::kOnRequest);
-      visit("dense_weights", self.dense_weights, Given::kOnRequest);
-      visit("mask", self.mask, Given::kOnRequest);
-      visit("expert_load", self.expert_load, Given::kOnRequest);
+      visit("ids", self.ids, Role::kIndices);
+      visit("weights", self.weights, Role::kIndices);
+      visit("residual_weights", self.residual_weights, Role::kIndices);
+      visit("packed", self.packed, Role::kOnRequest);
+      visit("dense_weights", self.dense_weights, Role::kValues | Role::kOnRequest);
+      visit("mask", self.mask, Role::kOnRequest);
+      visit("expert_load", self.expert_load, Role::kAddedTo | Role::kOnRequest);
       Plan::Outputs::Visit(self, visit);
     }
   };

@@ -21,10 +21,10 @@ struct RouteGradient {
     Tensor grad_weights;   // [T, K']
 
     static void Visit(auto& self, auto&& visit) {
-      visit("logits", self.logits);
-      visit("expert_scales", self.expert_scales);
-      visit("ids", self.ids);
-      visit("grad_weights", self.grad_weights);
+      visit("logits", self.logits, Role::kValues);
+      visit("expert_scales", self.expert_scales, Role::kValues);
+      visit("ids", self.ids, Role::kIndices);
+      visit("grad_weights", self.grad_weights, Role::kValues);
     }
   };
 
@@ -32,7 +32,7 @@ struct RouteGradient {
     Tensor grad_logits;  // the shape of logits, F32
 
     static void Visit(auto& self, auto&& visit) {
-      visit("grad_logits", self.grad_logits, Given::kByDefault);
+      visit("grad_logits", self.grad_logits, Role::kValues);
     }
   };
 

@@ -1,6 +1,6 @@
 #include "moed/kernels/sort_chunks/sort_chunks.h"
 
-#include "moed/kernels/permute/permute_internal.h"
+#include "moed/kernels/rows/rows.h"
 #include "moed/kernels/sort_chunks/sort_chunks_stages.h"
 
 namespace moed {

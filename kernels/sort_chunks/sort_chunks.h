@@ -19,10 +19,10 @@ struct SortChunks {
     Tensor weights;  // [T]
 
     static void Visit(auto& self, auto&& visit) {
-      visit("x", self.x);
-      visit("sizes", self.sizes);
-      visit("order", self.order);
-      visit("weights", self.weights);
+      visit("x", self.x, Role::kRows);
+      visit("sizes", self.sizes, Role::kIndices);
+      visit("order", self.order, Role::kIndices);
+      visit("weights", self.weights, Role::kIndices);
     }
   };
 
@@ -32,9 +32,9 @@ struct SortChunks {
     Tensor slot_rows;    // [T, 1] I32, with which Unpermute undoes it
 
     static void Visit(auto& self, auto&& visit) {
-      visit("y", self.y, Given::kByDefault);
-      visit("row_weights", self.row_weights, Given::kByDefault);
-      visit("slot_rows", self.slot_rows, Given::kByDefault);
+      visit("y", self.y, Role::kRows);
+      visit("row_weights", self.row_weights, Role::kValues);
+      visit("slot_rows", self.slot_rows, Role::kIndices);
     }
   };
 

@@ -1,7 +1,7 @@
 // A block takes one token and a few of its rows at a time, so that each load of the token serves
 // them all. Partial sums meet in a fixed order, which keeps the bits repeatable.
 #include "moed/kernels/core/cuda/values.cuh"
-#include "moed/kernels/permute/row_map.cuh"
+#include "moed/kernels/rows/row_map.cuh"
 #include "moed/kernels/unpermute/unpermute_stages.h"
 
 namespace moed::internal {

@@ -1,6 +1,6 @@
 #include "moed/kernels/unpermute/unpermute.h"
 
-#include "moed/kernels/permute/permute_internal.h"
+#include "moed/kernels/rows/rows.h"
 #include "moed/kernels/unpermute/unpermute_internal.h"
 #include "moed/kernels/unpermute/unpermute_stages.h"
 

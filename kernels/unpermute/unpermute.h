@@ -22,18 +22,18 @@ struct Unpermute {
     Tensor residual_weights;  // [T], default 1; unused without a residual
 
     static void Visit(auto& self, auto&& visit) {
-      visit("y", self.y);
-      visit("slot_rows", self.slot_rows);
-      visit("weights", self.weights);
-      visit("residual", self.residual);
-      visit("residual_weights", self.residual_weights);
+      visit("y", self.y, Role::kRows);
+      visit("slot_rows", self.slot_rows, Role::kIndices);
+      visit("weights", self.weights, Role::kIndices);
+      visit("residual", self.residual, Role::kRows);
+      visit("residual_weights", self.residual_weights, Role::kValues);
     }
   };
 
   struct Outputs {
     Tensor x;  // [T, H]
 
-    static void Visit(auto& self, auto&& visit) { visit("x", self.x, Given::kByDefault); }
+    static void Visit(auto& self, auto&& visit) { visit("x", self.x, Role::kRows); }
   };
 
   static absl::StatusOr<Outputs> Describe(const Options& options, const Inputs& inputs);

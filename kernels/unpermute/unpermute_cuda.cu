@@ -2,7 +2,7 @@
 // and then adds them in slot order. With few rows to a token, segments are longer, to keep as many
 // bytes in flight.
 #include "moed/kernels/core/cuda/values.cuh"
-#include "moed/kernels/permute/row_map.cuh"
+#include "moed/kernels/rows/row_map.cuh"
 #include "moed/kernels/unpermute/unpermute_stages.h"
 
 namespace moed::internal {

@@ -18,8 +18,8 @@ struct UnpermuteGradient {
 
     static void Visit(auto& self, auto&& visit) {
       Unpermute::Inputs::Visit(self, visit);
-      visit("grad_x", self.grad_x);
-      visit("row_tokens", self.row_tokens);
+      visit("grad_x", self.grad_x, Role::kRows);
+      visit("row_tokens", self.row_tokens, Role::kIndices);
     }
   };
 
@@ -31,10 +31,10 @@ struct UnpermuteGradient {
     Tensor grad_residual_weights;  // [T] F32
 
     static void Visit(auto& self, auto&& visit) {
-      visit("grad_y", self.grad_y, Given::kByDefault);
-      visit("grad_weights", self.grad_weights, Given::kByDefault);
-      visit("grad_residual", self.grad_residual, Given::kByDefault);
-      visit("grad_residual_weights", self.grad_residual_weights, Given::kByDefault);
+      visit("grad_y", self.grad_y, Role::kRows);
+      visit("grad_weights", self.grad_weights, Role::kValues);
+      visit("grad_residual", self.grad_residual, Role::kRows);
+      visit("grad_residual_weights", self.grad_residual_weights, Role::kValues);
     }
   };
 

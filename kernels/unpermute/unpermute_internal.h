@@ -2,7 +2,7 @@
 #pragma once
 
 #include "moed/kernels/core/launcher.h"
-#include "moed/kernels/permute/row_map.h"
+#include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 

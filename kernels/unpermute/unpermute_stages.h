@@ -1,7 +1,7 @@
 #pragma once
 
 #include "moed/kernels/core/stage.h"
-#include "moed/kernels/permute/row_map.h"
+#include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 

@@ -156,7 +156,7 @@ class Handling {
   absl::Status CheckLeastResponse() {
     if (CheckResponse(ResponseBytes()).ok()) return absl::OkStatus();
     std::vector<Tensor> untrimmed;
-    const bool trims = op_.call.AddOutput("num_rows");
+    const bool trims = op_.call.AddRowCount();
     for (const Field& output : op_.call.outputs()) untrimmed.push_back(*output.tensor);
     if (trims) op_.call.Trim(0);
     absl::Status status = CheckResponse(ResponseBytes());

@@ -13,8 +13,6 @@
 namespace moed::server {
 namespace {
 
-constexpr std::string_view kNumRows = "num_rows";
-
 Home HomeOf(const Field& field) {
   if (field.buffer.data == nullptr) return Home::kMessage;
   return field.buffer.on_host ? Home::kHostBuffer : Home::kDeviceBuffer;
@@ -32,7 +30,7 @@ class Lane::Execution {
     MOED_RETURN_IF_ERROR(ListOperands());
     MOED_RETURN_IF_ERROR(Reserve());
     for (size_t i = 0; i < fields_.size(); ++i) {
-      if (operands_[i].role == Role::kInput) {
+      if (operands_[i].flow == Flow::kInput) {
         MOED_RETURN_IF_ERROR(BringIn(operands_[i], *fields_[i]));
       } else {
         PlanWayOut(operands_[i], *fields_[i]);
@@ -50,23 +48,21 @@ class Lane::Execution {
 
  private:
   absl::Status ListOperands() {
-    call_.AddOutput(kNumRows);
+    call_.AddRowCount();
     MOED_ASSIGN_OR_RETURN(const size_t workspace_bytes, call_.WorkspaceBytes());
     workspace_ = Tensor(DType::kU8, {static_cast<int64_t>(workspace_bytes)});
-    for (const Field& input : call_.inputs()) List(input, Role::kInput);
-    for (const Field& output : call_.outputs()) {
-      List(output, output.name == "expert_load" ? Role::kCounter : Role::kOutput);
-    }
-    operands_.push_back({.tensor = &workspace_, .role = Role::kScratch});
+    for (const Field& input : call_.inputs()) List(input, Flow::kInput);
+    for (const Field& output : call_.outputs()) List(output, Flow::kOutput);
+    operands_.push_back({.tensor = &workspace_, .flow = Flow::kScratch});
     return absl::OkStatus();
   }
 
-  void List(const Field& field, Role role) {
+  void List(const Field& field, Flow flow) {
     if (!*field.tensor) return;
-    const bool fetched = role != Role::kInput && (field.sink != nullptr || field.name == kNumRows);
-    const bool rows = field.name == "x" || field.name == "y" || field.name == "residual";
-    const bool single_pass = rows && (role != Role::kInput || !call_.Quantizes());
-    operands_.push_back({field.name, field.tensor, role, HomeOf(field), fetched, single_pass});
+    const bool fetched = field.sink != nullptr || Has(field.role, Role::kRowCount);
+    const bool single_pass =
+        Has(field.role, Role::kRows) && (flow != Flow::kInput || !call_.Quantizes());
+    operands_.push_back({field.tensor, flow, field.role, HomeOf(field), fetched, single_pass});
     fields_.push_back(&field);
   }
 
@@ -103,7 +99,7 @@ class Lane::Execution {
 
   void PlanWayOut(const Operand& operand, const Field& field) {
     auto* const place = operand.tensor->as<std::byte>();
-    if (operand.role == Role::kCounter) AddMove(work_.before, place, nullptr, operand);
+    if (Has(operand.role, Role::kAddedTo)) AddMove(work_.before, place, nullptr, operand);
     if (operand.place != Place::kMoved) return;
     if (operand.home != Home::kMessage) AddMove(work_.after, field.buffer.data, place, operand);
     if (operand.has_pinned_copy) AddMove(work_.after, PinnedCopy(operand), place, operand);
@@ -122,9 +118,8 @@ class Lane::Execution {
   }
 
   void Trim() {
-    const auto found = std::ranges::find_if(operands_, [](const Operand& operand) {
-      return operand.fetched && operand.name == kNumRows;
-    });
+    const auto found = std::ranges::find_if(
+        operands_, [](const Operand& operand) { return Has(operand.role, Role::kRowCount); });
     if (found == operands_.end()) return;
     int32_t rows = 0;
     std::memcpy(&rows, HostCopy(*found), sizeof(rows));
@@ -137,7 +132,7 @@ class Lane::Execution {
       const Operand& operand = operands_[i];
       const Field& field = *fields_[i];
       const auto size = static_cast<size_t>(operand.tensor->bytes());
-      if (operand.role == Role::kInput || size == 0) continue;
+      if (operand.flow == Flow::kInput || size == 0) continue;
       if (operand.place != Place::kCopied) {
         if (field.sink != nullptr) transfers_.Append({HostCopy(operand), size}, *field.sink);
         continue;

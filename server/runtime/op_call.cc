@@ -12,9 +12,19 @@ const Field* FindField(const Fields& fields, std::string_view name) {
   return found == fields.end() ? nullptr : &*found;
 }
 
-void OpCall::BoundChoices(LayoutOptions& layout) const {
-  const Field& field = *FindField(inputs_, "mask");
-  const Tensor& mask = *field.tensor;
+const Field* FindField(const Fields& fields, Role role) {
+  const auto found =
+      std::ranges::find_if(fields, [role](const Field& field) { return Has(field.role, role); });
+  return found == fields.end() ? nullptr : &*found;
+}
+
+bool OpCall::AddRowCount() {
+  const Field* field = FindField(outputs_, Role::kRowCount);
+  return field != nullptr && AddOutput(field->name);
+}
+
+void OpCall::BoundChoices(const Tensor& mask, LayoutOptions& layout) const {
+  const Field& field = *std::ranges::find(inputs_, &mask, &Field::tensor);
   if (!mask || field.buffer.data != nullptr || layout.rows.has_value()) return;
   int64_t set = mask.bytes();
   for (const std::string_view piece : field.source) set -= std::ranges::count(piece, 0);

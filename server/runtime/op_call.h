@@ -28,14 +28,16 @@ struct BufferSpan {
 struct Field {
   std::string_view name;
   Tensor* tensor = nullptr;  // has no data until the call runs
-  BufferSpan buffer;         // where it is or goes, unless that is a message
-  Pieces source;             // an input's bytes in the request
-  Bytes* sink = nullptr;     // where to append an output's bytes, if the host needs them
+  Role role = Role::kIndices;
+  BufferSpan buffer;      // where it is or goes, unless that is a message
+  Pieces source;          // an input's bytes in the request
+  Bytes* sink = nullptr;  // where to append an output's bytes, if the host needs them
 };
 using Fields = absl::InlinedVector<Field, internal::kMaxOutputs>;
 
 // Null when the op has no such field.
 const Field* FindField(const Fields& fields, std::string_view name);
+const Field* FindField(const Fields& fields, Role role);
 
 // A copy of any op's options, which is equal only to equal options of the same op.
 class AnyOptions {
@@ -64,7 +66,7 @@ class OpCall {
   OpCall(const OpCall&) = delete;
   OpCall& operator=(const OpCall&) = delete;
 
-  // In the order of the op's Visit.
+  // In the order of the op's Visit. Resident inputs are not listed, since no call moves them.
   Fields& inputs() { return inputs_; }
   Fields& outputs() { return outputs_; }
 
@@ -72,6 +74,8 @@ class OpCall {
   virtual absl::Status Describe(std::span<const std::string_view> want) = 0;
   // Also makes this output, if the described call can, and says whether it can.
   virtual bool AddOutput(std::string_view name) = 0;
+  // The same for the output that Trim needs.
+  bool AddRowCount();
   virtual absl::StatusOr<size_t> WorkspaceBytes() const = 0;
   // Quantizing may read a row more than once.
   virtual bool Quantizes() const = 0;
@@ -82,7 +86,7 @@ class OpCall {
 
  protected:
   // Bounds a mask's rows by counting it, where the caller has not fixed them.
-  void BoundChoices(LayoutOptions& layout) const;
+  void BoundChoices(const Tensor& mask, LayoutOptions& layout) const;
 
  private:
   Fields inputs_;
@@ -93,11 +97,11 @@ template <class Op>
 class TypedCall final : public OpCall {
  public:
   TypedCall() {
-    Op::Inputs::Visit(op_inputs_, [&](std::string_view name, Tensor& tensor) {
-      inputs().push_back({name, &tensor});
+    Op::Inputs::Visit(op_inputs_, [&](std::string_view name, Tensor& tensor, Role role) {
+      if (!Has(role, Role::kResident)) inputs().push_back({name, &tensor, role});
     });
-    Op::Outputs::Visit(op_outputs_, [&](std::string_view name, Tensor& tensor, Given) {
-      outputs().push_back({name, &tensor});
+    Op::Outputs::Visit(op_outputs_, [&](std::string_view name, Tensor& tensor, Role role) {
+      outputs().push_back({name, &tensor, role});
     });
   }
 
@@ -105,7 +109,7 @@ class TypedCall final : public OpCall {
 
   absl::Status Describe(std::span<const std::string_view> want) override {
     if constexpr (requires { options_.unused_rows; }) options_.unused_rows = UnusedRows::kTrimmed;
-    if constexpr (requires { op_inputs_.mask; }) BoundChoices(options_.layout);
+    if constexpr (requires { op_inputs_.mask; }) BoundChoices(op_inputs_.mask, options_.layout);
     MOED_ASSIGN_OR_RETURN(possible_, Op::Describe(options_, op_inputs_));
     op_outputs_ = possible_;
     return KeepOutputs(op_outputs_, want);
@@ -113,7 +117,7 @@ class TypedCall final : public OpCall {
 
   bool AddOutput(std::string_view name) override {
     bool possible = false;
-    Op::Outputs::Visit(possible_, [&](std::string_view field, const Tensor& tensor, Given) {
+    Op::Outputs::Visit(possible_, [&](std::string_view field, const Tensor& tensor, Role) {
       if (field != name || !tensor) return;
       *FindField(outputs(), name)->tensor = tensor;
       possible = true;

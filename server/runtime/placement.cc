@@ -1,7 +1,6 @@
 #include "moed/server/runtime/placement.h"
 
 #include <algorithm>
-#include <array>
 
 #include "moed/server/runtime/device.h"
 
@@ -13,19 +12,12 @@ size_t SizeInBytes(const Operand& operand) { return operand.tensor->bytes(); }
 // Only these may stay in memory that a client can change during the call, since no kernel takes an
 // address from reading one of them twice. Any other tensor, a later stage's input included, could
 // pass a check with one value and be used with another.
-bool HoldsOnlyValues(const Operand& operand) {
-  static constexpr auto kInputs = std::to_array<std::string_view>(
-      {"x", "y", "logits", "bias", "x_scales", "expert_scales", "residual", "residual_weights"});
-  static constexpr auto kOutputs = std::to_array<std::string_view>(
-      {"x", "y", "row_weights", "row_scales", "scales", "dense_weights"});
-  return operand.role == Role::kInput ? std::ranges::count(kInputs, operand.name) > 0
-                                      : std::ranges::count(kOutputs, operand.name) > 0;
-}
+bool HoldsOnlyValues(const Operand& operand) { return Has(operand.role, Role::kValues); }
 
 bool MapsInputs(std::span<const Operand> operands) {
   size_t total = 0;
   for (const Operand& operand : operands) {
-    if (operand.role != Role::kInput) continue;
+    if (operand.flow != Flow::kInput) continue;
     if (!HoldsOnlyValues(operand)) return false;  // every warp would read it across PCIe
     if (operand.home != Home::kDeviceBuffer) total += SizeInBytes(operand);
   }
@@ -75,7 +67,7 @@ Placement PlaceOperands(std::span<Operand> operands, bool shares_host_memory) {
       operand.place = PlaceNearby(operand);
     } else {
       operand.place =
-          operand.role == Role::kInput ? PlaceHostInput(operand, mapped) : PlaceHostOutput(operand);
+          operand.flow == Flow::kInput ? PlaceHostInput(operand, mapped) : PlaceHostOutput(operand);
     }
     const bool for_host = operand.home == Home::kMessage || operand.fetched;
     operand.has_pinned_copy = operand.place == Place::kMapped ||

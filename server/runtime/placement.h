@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 
+#include "moed/kernels/core/role.h"
 #include "moed/kernels/core/tensor.h"
 
 namespace moed::server {
@@ -19,12 +19,7 @@ constexpr size_t kMovedOutputBytes = 64 << 10;
 // The same for a client's shared memory, where the host has no copy of its own to overlap.
 constexpr size_t kSharedKernelBytes = 4 << 20;
 
-enum class Role : uint8_t {
-  kInput,
-  kCounter,  // an output that kernels add to, so it is zeroed first
-  kOutput,
-  kScratch,
-};
+enum class Flow : uint8_t { kInput, kOutput, kScratch };
 
 // Where the caller has a tensor, or wants it.
 enum class Home : uint8_t {
@@ -43,9 +38,9 @@ enum class Place : uint8_t {
 };
 
 struct Operand {
-  std::string_view name;
   Tensor* tensor = nullptr;
-  Role role = Role::kInput;
+  Flow flow = Flow::kInput;
+  Role role = Role::kIndices;
   Home home = Home::kMessage;
   bool fetched = false;      // an output that the host will read
   bool single_pass = false;  // whole rows that kernels read or write once

@@ -237,7 +237,7 @@ TEST(ChecksTest, KeepsTheDefaultOutputsOrThoseWanted) {
     Plan::Outputs outputs = *Plan::Describe(call.options, call.in);
     std::string names(KeepOutputs(outputs, want).message());
     if (!names.empty()) return names;
-    Plan::Outputs::Visit(outputs, [&](const char* name, const Tensor& tensor, Given) {
+    Plan::Outputs::Visit(outputs, [&](const char* name, const Tensor& tensor, Role) {
       if (tensor) names.append(name).append(" ");
     });
     return names;

@@ -140,7 +140,7 @@ TEST_P(PlanTest, TrimKeepsTheRowsInUse) {
     Result got = Get(call);
     Plan::Outputs outputs = *Plan::Describe(call.options, call.inputs());
     Plan::Trim(call.options, got["num_rows"].Index(0), outputs);
-    Plan::Outputs::Visit(outputs, [&](const char* name, const Tensor& tensor, Given) {
+    Plan::Outputs::Visit(outputs, [&](const char* name, const Tensor& tensor, Role) {
       if (tensor)
         got.out[name] = got[name].Rows(0, std::min(tensor.shape[0], got[name].shape()[0]));
     });

@@ -71,7 +71,7 @@ class WideOffsetsTest : public DeviceTest {
                       typename Op::Outputs& outputs) {
     MOED_ASSIGN_OR_RETURN(outputs, Op::Describe(options, inputs));
     MOED_RETURN_IF_ERROR(KeepOutputs(outputs));
-    Op::Outputs::Visit(outputs, [&](auto, Tensor& tensor, Given) { tensor = Place(tensor); });
+    Op::Outputs::Visit(outputs, [&](auto, Tensor& tensor, Role) { tensor = Place(tensor); });
     MOED_ASSIGN_OR_RETURN(const int64_t bytes, WorkspaceBytes<Op>(options, inputs, outputs));
     return device().Execute(Mode::kIndirect, [&](Context context) {
       context.workspace = Place({DType::kU8, {bytes}}).data;

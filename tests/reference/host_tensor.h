@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "moed/kernels/core/role.h"
 #include "moed/kernels/core/tensor.h"
 
 namespace moed::reference {
@@ -61,7 +62,7 @@ using Tensors = std::map<std::string, HostTensor, std::less<>>;
 template <class Op>
 typename Op::Inputs InputsOf(const Tensors& tensors) {
   typename Op::Inputs inputs;
-  Op::Inputs::Visit(inputs, [&](std::string_view name, Tensor& tensor) {
+  Op::Inputs::Visit(inputs, [&](std::string_view name, Tensor& tensor, Role) {
     if (const auto found = tensors.find(name); found != tensors.end()) {
       tensor = found->second.view();
     }

@@ -66,8 +66,8 @@ absl::Status CheckNames(const typename Op::Options& options, const typename Op::
                         const protobuf::RepeatedPtrField<std::string>& want, const Tensors& got) {
   MOED_ASSIGN_OR_RETURN(const auto outputs, Op::Describe(options, inputs));
   std::set<std::string> expected(want.begin(), want.end());
-  Op::Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Given given) {
-    if (want.empty() && tensor && given == Given::kByDefault) expected.emplace(name);
+  Op::Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Role role) {
+    if (want.empty() && tensor && !Has(role, Role::kOnRequest)) expected.emplace(name);
   });
   std::set<std::string> received;
   for (const auto& [name, tensor] : got) received.insert(name);

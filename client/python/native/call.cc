@@ -110,7 +110,8 @@ void Call::SelectOutputs(Fields outputs) {
   for (size_t i = 0; i < outputs.list.size(); ++i) {
     const Field& field = outputs.list[i];
     Tensor& tensor = field.In(outputs.values);
-    if (!given_[i] && !(has_want_ ? wanted[i] : field.by_default)) tensor = Tensor();
+    if (!given_[i] && !(has_want_ ? wanted[i] : !Has(field.role, Role::kOnRequest)))
+      tensor = Tensor();
     if (tensor && mode_ == Mode::kDescribe) {
       results_[field.key] = nb::make_tuple(DTypeName(tensor.dtype), ShapeTuple(tensor.shape));
     }
@@ -165,8 +166,7 @@ void Call::AllocateOutputs(Fields outputs, size_t workspace_bytes) {
       words += BlockWords(tensor.bytes());
       has_tables = true;
     } else {
-      const bool is_added_to = field.key.is(MOED_KEY("expert_load"));
-      results_[field.key] = Allocate(tensor, is_added_to);
+      results_[field.key] = Allocate(tensor, /*zeroed=*/Has(field.role, Role::kAddedTo));
     }
   }
   if (words == 0 && !has_tables) return;

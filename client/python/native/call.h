@@ -16,7 +16,7 @@ struct Field {
   const char* name;
   nb::handle key;  // the name as a Python string
   size_t offset;   // of its Tensor in the op's Inputs or Outputs
-  bool by_default = false;
+  Role role;
   bool plan_table = false;
 
   Tensor& In(void* fields) const {

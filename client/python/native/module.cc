@@ -17,14 +17,14 @@ template <class Tensors>
 std::vector<Field> ListFields() {
   const Tensors tensors;
   std::vector<Field> fields;
-  Tensors::Visit(tensors, [&](const char* name, const Tensor& tensor, auto... given) {
+  Tensors::Visit(tensors, [&](const char* name, const Tensor& tensor, Role role) {
     Field field{
         .name = name,
         .key = PyUnicode_InternFromString(name),
         .offset = reinterpret_cast<uintptr_t>(&tensor) - reinterpret_cast<uintptr_t>(&tensors),
-        .by_default = ((given == Given::kByDefault) || ...)};
+        .role = role};
     if constexpr (std::is_base_of_v<Plan::Outputs, Tensors>) {
-      Plan::Outputs::Visit(tensors, [&](const char*, const Tensor& table, Given) {
+      Plan::Outputs::Visit(tensors, [&](const char*, const Tensor& table, Role) {
         field.plan_table = field.plan_table || &table == &tensor;
       });
     }

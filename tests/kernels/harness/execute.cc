@@ -27,7 +27,7 @@ void Trim(const Case<Op>& call, typename Op::Outputs outputs, Result& result) {
     const int64_t rows = result["num_rows"].Index(0);
     if (rows < 0 || rows > Op::Describe(call.options, call.inputs())->y.shape[0]) return;
     Op::Trim(call.options, rows, outputs);
-    Op::Outputs::Visit(outputs, [&](const char* name, const Tensor& tensor, Given) {
+    Op::Outputs::Visit(outputs, [&](const char* name, const Tensor& tensor, Role) {
       if (!tensor) return;
       HostTensor& whole = result.out.at(name);
       whole = HostTensor(Tensor(whole.bytes().data(), tensor.dtype, tensor.shape));
@@ -42,7 +42,7 @@ std::vector<std::string_view> ChooseOutputs(const Outputs& outputs, const Stagin
   if (staging.wanted == Wanted::kDefault) return names;
   Random random(~staging.seed);
   const int one_in = staging.wanted == Wanted::kAll ? 1 : random.Pick({2, 2, 5});
-  Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Given) {
+  Outputs::Visit(outputs, [&](std::string_view name, const Tensor& tensor, Role) {
     if (tensor && (random.OneIn(one_in) || (trims && name == "num_rows"))) names.push_back(name);
   });
   return names;
@@ -104,10 +104,10 @@ absl::StatusOr<Result> Execute(Device& device, const Case<Op>& call, const Stagi
   MOED_RETURN_IF_ERROR(KeepOutputs(outputs, ChooseOutputs(outputs, staging, Trims(call))));
   MOED_ASSIGN_OR_RETURN(const size_t workspace, WorkspaceBytes<Op>(call.options, inputs, outputs));
   Image image(staging);
-  Op::Inputs::Visit(inputs, [&](std::string_view name, Tensor& tensor) {
+  Op::Inputs::Visit(inputs, [&](std::string_view name, Tensor& tensor, Role) {
     if (tensor) image.AddInput(name, tensor);
   });
-  Op::Outputs::Visit(outputs, [&](std::string_view name, Tensor& tensor, Given) {
+  Op::Outputs::Visit(outputs, [&](std::string_view name, Tensor& tensor, Role) {
     if (tensor) image.AddOutput(name, tensor);
   });
   absl::StatusOr<Result> result = image.Run(device, workspace, [&](const Context& context) {

@@ -1,4 +1,4 @@
-#include "moed/kernels/permute/destination_cpu.h"
+#include "moed/kernels/rows/destination_cpu.h"
 
 #include <algorithm>
 #include <cstring>

@@ -2,8 +2,8 @@
 // so x is read once and no warp waits for another. Segments are long only where a token has about
 // one row, to keep enough bytes in flight, or has a mask's many slots to search.
 #include "moed/kernels/core/cuda/values.cuh"
-#include "moed/kernels/permute/permute_stages.h"
-#include "moed/kernels/permute/row_map.cuh"
+#include "moed/kernels/rows/row_map.cuh"
+#include "moed/kernels/rows/scatter_stages.h"
 
 namespace moed::internal {
 namespace {

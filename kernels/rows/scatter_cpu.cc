@@ -5,11 +5,11 @@
 
 #include "moed/kernels/core/cpu/scratch.h"
 #include "moed/kernels/core/cpu/targets.h"
-#include "moed/kernels/permute/destination_cpu.h"
-#include "moed/kernels/permute/permute_stages.h"
+#include "moed/kernels/rows/destination_cpu.h"
+#include "moed/kernels/rows/scatter_stages.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "moed/kernels/permute/permute_cpu.cc"
+#define HWY_TARGET_INCLUDE "moed/kernels/rows/scatter_cpu.cc"
 #include "hwy/foreach_target.h"
 #include "moed/kernels/core/cpu/rows-inl.h"
 

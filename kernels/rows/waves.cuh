@@ -6,7 +6,7 @@
 #include "moed/kernels/core/cuda/divisor.cuh"
 #include "moed/kernels/core/cuda/launch.cuh"
 #include "moed/kernels/core/cuda/warp.cuh"
-#include "moed/kernels/permute/row_map.h"
+#include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 

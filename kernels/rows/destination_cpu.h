@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "moed/kernels/permute/row_map.h"
+#include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 

@@ -6,9 +6,9 @@
 #include "moed/kernels/core/cuda/divisor.cuh"
 #include "moed/kernels/core/cuda/launch.cuh"
 #include "moed/kernels/core/cuda/preset.cuh"
-#include "moed/kernels/permute/row_map.h"
-#include "moed/kernels/permute/used_slots.cuh"
-#include "moed/kernels/permute/waves.cuh"
+#include "moed/kernels/rows/row_map.h"
+#include "moed/kernels/rows/used_slots.cuh"
+#include "moed/kernels/rows/waves.cuh"
 
 namespace moed::internal {
 
