@@ -4,6 +4,8 @@
 #include "moed/kernels/core/limits.h"
 #include "moed/kernels/core/thread_pool.h"
 #include "moed/kernels/dispatch/dispatch.h"
+#include "moed/kernels/experts/experts.h"
+#include "moed/kernels/forward/forward.h"
 #include "moed/kernels/permute/permute.h"
 #include "moed/kernels/permute/permute_gradient.h"
 #include "moed/kernels/plan/plan.h"
