@@ -7,7 +7,7 @@ find_program(MOED_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-foreach(name tensor options ops buffers info moe)
+foreach(name tensor options ops forward buffers info moe)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/moed/v1/${name}.proto)
   list(APPEND outputs ${generated}/moed/v1/${name}.pb.cc ${generated}/moed/v1/${name}.pb.h)
 endforeach()

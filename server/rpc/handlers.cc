@@ -9,6 +9,7 @@
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/rpc/bindings.h"
 #include "moed/server/rpc/buffer_requests.h"
+#include "moed/server/rpc/forward_request.h"
 #include "moed/server/rpc/info_requests.h"
 #include "moed/server/rpc/op_request.h"
 #include "moed/v1/moe.pb.h"
@@ -54,7 +55,7 @@ class Handlers::Bindings {
     status.Update(BindOp<SortChunks, v1::SortChunksRequest>());
     Bind<v1::GetInfoRequest, v1::GetLoadRequest, v1::CreateBufferRequest, v1::ReadBufferRequest,
          v1::WriteBufferRequest, v1::ExportBufferRequest, v1::ImportBufferRequest,
-         v1::DeleteBufferRequest>();
+         v1::DeleteBufferRequest, v1::ForwardRequest>();
     BindingOf<v1::ExchangeRequest>();
     status.Update(CheckComplete());
     return status;
