@@ -1,3 +1,2 @@
-add_subdirectory(model)
 add_subdirectory(cpp)
 add_subdirectory(cli)

@@ -39,20 +39,22 @@ endfunction()
 
 moed_install_part(headers headers)
 moed_install_part(kernels kernels)
-moed_install_headers(kernels/kernels.h)
 set(MOED_PARTS kernels)
+set(public_headers kernels/kernels.h)
 
 if(MOED_SERVICE)
-  list(APPEND MOED_PARTS client)
-  moed_install_part(client client model proto)
+  list(APPEND MOED_PARTS models client)
+  moed_install_part(models models)
+  moed_install_part(client client proto)
   file(GLOB client_headers RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS client/cpp/*.h)
-  moed_install_headers(${client_headers})
+  list(APPEND public_headers ${client_headers} models/checkpoint.h)
   install(DIRECTORY proto/moed/v1 ${PROJECT_BINARY_DIR}/proto/generated/moed/v1
     DESTINATION ${header_dir} COMPONENT dev
     FILES_MATCHING PATTERN "*.h" PATTERN "*.proto")
 
   install(TARGETS moed moectl COMPONENT server)
 endif()
+moed_install_headers(${public_headers})
 
 configure_package_config_file(cmake/moed-config.cmake.in moed-config.cmake
   INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)

@@ -47,16 +47,16 @@ std::map<std::string, const v1::Tensor*> TensorsOf(const pb::Message& message) {
 
 // Sets the tensors that the request does not have yet.
 absl::Status AddFile(const std::string& path, const Command& command, pb::Message& request) {
-  absl::StatusOr<StoredTensors> tensors = ReadSafetensors(path);
-  if (!tensors.ok()) return tensors.status();
+  const absl::StatusOr<SafetensorsFile> file = SafetensorsFile::Open(path);
+  if (!file.ok()) return file.status();
   const pb::Reflection& reflection = *request.GetReflection();
   std::vector<std::string> skipped;
-  for (auto& [name, stored] : *tensors) {
+  for (const auto& [name, stored] : file->tensors()) {
     const pb::FieldDescriptor* field = TensorField(request, name);
     if (field == nullptr) {
       skipped.push_back(name);
     } else if (!reflection.HasField(request, field)) {
-      absl::StatusOr<v1::Tensor> tensor = ToTensor(std::move(stored));
+      absl::StatusOr<v1::Tensor> tensor = ToTensor(stored, file->DataOf(stored));
       if (!tensor.ok()) return Within(absl::StrCat(path, ": ", name), tensor.status());
       *static_cast<v1::Tensor*>(reflection.MutableMessage(&request, field)) = *std::move(tensor);
     }
@@ -83,9 +83,7 @@ void WarnOfMissingInputs(const ModelOptions& model, const pb::Message& request) 
 // Dispatch's output holds `weights` even where it has already multiplied the rows by them.
 void SkipAppliedWeights(const ModelOptions& model, pb::Message& request) {
   auto* unpermute = pb::DynamicCastToGenerated<v1::UnpermuteRequest>(&request);
-  if (unpermute == nullptr || !unpermute->has_weights()) return;
-  v1::PermuteRequest permute;
-  if (!ApplyModel(model, permute).ok() || !permute.weigh_input()) return;
+  if (unpermute == nullptr || !unpermute->has_weights() || !model.weigh_input) return;
   unpermute->clear_weights();
   std::cerr << "moectl: skipped weights, as " << model.model_type
             << " applies them before the experts\n";

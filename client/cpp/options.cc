@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
+#include "moed/v1/options.pb.h"
 #include "moed/v1/tensor.pb.h"
 
 namespace moed {
@@ -107,6 +108,38 @@ absl::Status Merge(const pb::Struct& object, const std::string& path, pb::Messag
   return absl::OkStatus();
 }
 
+// Null where the request has no such field.
+template <typename Field>
+Field* MutableField(pb::Message& request, const std::string& name) {
+  const pb::FieldDescriptor* field = request.GetDescriptor()->FindFieldByName(name);
+  if (field == nullptr) return nullptr;
+  return pb::DynamicCastToGenerated<Field>(
+      request.GetReflection()->MutableMessage(&request, field));
+}
+
+// What the model leaves at its default stays as the caller set it.
+void SetRouter(const RouterOptions& options, v1::Router& message) {
+  constexpr v1::Score kScores[] = {v1::SCORE_SOFTMAX, v1::SCORE_SIGMOID, v1::SCORE_SQRT_SOFTPLUS,
+                                   v1::SCORE_SPARSE_MIXER};
+  message.set_score(kScores[static_cast<int>(options.score)]);
+  const auto set = [&](auto option, auto setter) {
+    if (options.*option != RouterOptions().*option) (message.*setter)(options.*option);
+  };
+  set(&RouterOptions::top_k, &v1::Router::set_top_k);
+  set(&RouterOptions::groups, &v1::Router::set_groups);
+  set(&RouterOptions::top_groups, &v1::Router::set_top_groups);
+  set(&RouterOptions::group_terms, &v1::Router::set_group_terms);
+  set(&RouterOptions::renormalize, &v1::Router::set_renormalize);
+  set(&RouterOptions::scale, &v1::Router::set_scale);
+  set(&RouterOptions::norm_order, &v1::Router::set_norm_order);
+  set(&RouterOptions::norm_epsilon, &v1::Router::set_norm_epsilon);
+  set(&RouterOptions::soft_cap, &v1::Router::set_soft_cap);
+  set(&RouterOptions::jitter, &v1::Router::set_jitter);
+  set(&RouterOptions::shared_experts, &v1::Router::set_shared_experts);
+  set(&RouterOptions::shared_logits, &v1::Router::set_shared_logits);
+  set(&RouterOptions::zero_experts, &v1::Router::set_zero_experts);
+}
+
 }  // namespace
 
 absl::Status ApplyOptions(const std::string& json, pb::Message& request) {
@@ -115,13 +148,17 @@ absl::Status ApplyOptions(const std::string& json, pb::Message& request) {
 }
 
 absl::Status ApplyModel(const ModelOptions& model, pb::Message& request) {
-  const absl::StatusOr<pb::Struct> object = ParseObject(model.json);
-  if (!object.ok()) return object.status();
-  pb::Struct relevant;
-  for (const auto& [name, value] : object->fields()) {
-    if (FindField(*request.GetDescriptor(), name)) (*relevant.mutable_fields())[name] = value;
+  const pb::Reflection& reflection = *request.GetReflection();
+  const pb::Descriptor& type = *request.GetDescriptor();
+  if (v1::Router* router = MutableField<v1::Router>(request, "router")) {
+    SetRouter(model.router, *router);
   }
-  return Merge(relevant, "", request);
+  if (v1::Layout* layout = MutableField<v1::Layout>(request, "layout")) {
+    layout->set_num_experts(model.num_experts);
+  }
+  const pb::FieldDescriptor* weigh_input = type.FindFieldByName("weigh_input");
+  if (model.weigh_input && weigh_input != nullptr) reflection.SetBool(&request, weigh_input, true);
+  return absl::OkStatus();
 }
 
 }  // namespace moed

@@ -4,7 +4,7 @@
 
 #include "absl/status/status.h"
 #include "google/protobuf/message.h"
-#include "moed/client/model/model_options.h"
+#include "moed/models/model_options.h"
 
 namespace moed {
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -42,7 +44,22 @@ MOED_HOST_DEVICE constexpr int SizeOf(DType dtype) {
   }
 }
 
-// The name that safetensors uses, such as "BF16".
-std::string_view NameOf(DType dtype);
+// The names that safetensors uses, in the order of DType.
+inline constexpr std::array<std::string_view, 13> kDTypeNames = {
+    "no dtype", "F32",     "BF16", "F16", "I32", "I64", "BOOL",
+    "F8_E4M3",  "F8_E5M2", "I8",   "U8",  "I16", "F64"};
+
+constexpr std::string_view NameOf(DType dtype) {
+  const auto index = static_cast<size_t>(dtype);
+  return index < kDTypeNames.size() ? kDTypeNames[index] : "an unknown dtype";
+}
+
+// kNone for a name that moed does not know.
+constexpr DType DTypeNamed(std::string_view name) {
+  for (size_t index = 0; index < kDTypeNames.size(); ++index) {
+    if (kDTypeNames[index] == name) return static_cast<DType>(index);
+  }
+  return DType::kNone;
+}
 
 }  // namespace moed

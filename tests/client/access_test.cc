@@ -1,5 +1,5 @@
 #include "absl/strings/str_replace.h"
-#include "moed/client/model/read_file.h"
+#include "moed/models/read_file.h"
 #include "moed/tests/client/requests.h"
 
 namespace moed::client_tests {

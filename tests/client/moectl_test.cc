@@ -1,5 +1,5 @@
 #include "moed/client/cpp/tensors.h"
-#include "moed/client/model/read_file.h"
+#include "moed/models/read_file.h"
 #include "moed/tests/client/served_test.h"
 #include "nlohmann/json.hpp"
 

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "moed/client/cpp/client.h"
-#include "moed/client/model/read_file.h"
+#include "moed/models/read_file.h"
 #include "moed/tests/client/served_test.h"
 #include "nlohmann/json.hpp"
 

@@ -19,8 +19,9 @@ std::string SourcePath(const std::string& relative) {
 
 Tensors LoadTensors(const std::string& path) {
   Tensors tensors;
-  for (auto& [name, stored] : Value(cli::ReadSafetensors(path))) {
-    tensors[name] = Value(cli::ToTensor(std::move(stored)));
+  const SafetensorsFile file = Value(SafetensorsFile::Open(path));
+  for (const auto& [name, stored] : file.tensors()) {
+    tensors[name] = Value(cli::ToTensor(stored, file.DataOf(stored)));
   }
   return tensors;
 }

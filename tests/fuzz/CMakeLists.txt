@@ -3,7 +3,7 @@ add_compile_options(-O0)
 add_library(moed_fuzz_driver STATIC driver.cc)
 
 add_executable(fuzz_config config_fuzzer.cc)
-target_link_libraries(fuzz_config PRIVATE moed_fuzz_driver moed_model)
+target_link_libraries(fuzz_config PRIVATE moed_fuzz_driver moed_models)
 file(GLOB configs ../cases/routers/*/config.json)
 add_test(NAME fuzz.config COMMAND fuzz_config 20000 ${configs})
 

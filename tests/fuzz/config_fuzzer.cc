@@ -1,11 +1,12 @@
 // Any bytes as a model's config.json.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
-#include "moed/client/model/model_options.h"
+#include "moed/models/model_options.h"
 #include "moed/tests/fuzz/require.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -19,7 +20,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
             "INVALID_ARGUMENT with a cause", model.status().ToString());
     return 0;
   }
-  Require(model->json.find("\"top_k\"") != std::string::npos, "a top_k", model->json);
-  Require(model->json.find("null") == std::string::npos, "finite numbers", model->json);
+  const moed::RouterOptions& router = model->router;
+  Require(router.top_k > 0 && model->num_experts > 0, "a top_k and experts", model->model_type);
+  for (const float number : {router.scale, router.norm_order, router.soft_cap, router.jitter}) {
+    Require(std::isfinite(number), "finite numbers", model->model_type);
+  }
   return 0;
 }

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
-#include <utility>
 
 #include "moed/client/cli/safetensors.h"
 #include "moed/client/cpp/tensors.h"
@@ -14,7 +13,7 @@ namespace moed::fuzz {
 namespace {
 
 void ReadAsSafetensors(const std::string& bytes) {
-  auto tensors = cli::ParseSafetensors(bytes);
+  auto tensors = ParseSafetensors(bytes);
   if (!tensors.ok()) {
     Require(absl::IsInvalidArgument(tensors.status()), "INVALID_ARGUMENT",
             tensors.status().ToString());
@@ -24,8 +23,8 @@ void ReadAsSafetensors(const std::string& bytes) {
   std::memcpy(&covered, bytes.data(), sizeof(covered));
   covered += sizeof(covered);
   for (auto& [name, stored] : *tensors) {
-    covered += stored.data.size();
-    const auto tensor = cli::ToTensor(std::move(stored));
+    covered += stored.bytes;
+    const auto tensor = cli::ToTensor(stored, bytes.substr(stored.offset, stored.bytes));
     if (!tensor.ok()) continue;
     const auto floats = ToFloats(*tensor);
     const auto ints = ToInts(*tensor);

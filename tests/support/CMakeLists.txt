@@ -1,3 +1,3 @@
 add_library(moed_test_support STATIC folder.cc process.cc)
-target_link_libraries(moed_test_support PUBLIC moed_model absl::function_ref)
+target_link_libraries(moed_test_support PUBLIC moed_models absl::function_ref)
 add_dependencies(moed_test_support moed)

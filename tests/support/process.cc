@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "moed/client/model/read_file.h"
+#include "moed/models/read_file.h"
 
 namespace moed::test {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "moed/client/model/read_file.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/models/read_file.h"
 
 namespace moed::transport {
 namespace {

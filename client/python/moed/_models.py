@@ -33,20 +33,18 @@ def load_model_config(
     `layer` is needed only where the layers differ. An unknown model is a ValueError.
     """
     if isinstance(config, str | os.PathLike):
-        model_type, request, inputs = _native.load_model_config(os.fsencode(config), layer)
+        fields = _native.load_model_config(os.fsencode(config), layer)
     elif isinstance(config, Mapping) or hasattr(config, "to_dict"):
         settings = dict(config) if isinstance(config, Mapping) else config.to_dict()
         text = json.dumps(settings, default=str)
-        model_type, request, inputs = _native.parse_model_config(text, layer)
+        fields = _native.parse_model_config(text, layer)
     else:
         raise TypeError(f"config: is a {type(config).__name__}; expected a path or a config")
-    fields = json.loads(request)
-    router = fields["router"]
-    router["score"] = router["score"].removeprefix("SCORE_").lower()
+    model_type, router, num_experts, weigh_input, inputs = fields
     return ModelOptions(
         model_type=model_type,
         router=Router(**router),
-        layout=Layout(**fields["layout"]),
-        weigh_input=fields.get("weigh_input", False),
+        layout=Layout(num_experts),
+        weigh_input=weigh_input,
         inputs=tuple(inputs),
     )

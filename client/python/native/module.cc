@@ -4,11 +4,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <charconv>
 #include <type_traits>
 
-#include "moed/client/model/model_options.h"
 #include "moed/client/python/native/call.h"
 #include "moed/client/python/native/options.h"
+#include "moed/models/model_options.h"
 
 namespace moed::python {
 namespace {
@@ -97,9 +98,40 @@ nb::object TryRun(std::string_view op, const nb::dict& arguments,
   return result;
 }
 
+// The double that prints as `value` does, so that a config's 2.827 is 2.827 in Python too.
+double Widen(float value) {
+  std::array<char, 32> text = {};
+  const char* end = std::to_chars(text.begin(), text.end(), value).ptr;
+  double wide = 0;
+  std::from_chars(text.data(), end, wide);
+  return wide;
+}
+
+// The arguments of moed.Router.
+nb::dict RouterFields(const RouterOptions& router) {
+  constexpr const char* kScores[] = {"softmax", "sigmoid", "sqrt_softplus", "sparse_mixer"};
+  nb::dict fields;
+  fields["top_k"] = router.top_k;
+  fields["score"] = kScores[static_cast<int>(router.score)];
+  fields["groups"] = router.groups;
+  fields["top_groups"] = router.top_groups;
+  fields["group_terms"] = router.group_terms;
+  fields["renormalize"] = router.renormalize;
+  fields["scale"] = Widen(router.scale);
+  fields["norm_order"] = Widen(router.norm_order);
+  fields["norm_epsilon"] = Widen(router.norm_epsilon);
+  fields["soft_cap"] = Widen(router.soft_cap);
+  fields["jitter"] = Widen(router.jitter);
+  fields["shared_experts"] = router.shared_experts;
+  fields["shared_logits"] = router.shared_logits;
+  fields["zero_experts"] = router.zero_experts;
+  return fields;
+}
+
 nb::tuple ModelTuple(absl::StatusOr<ModelOptions> result) {
   const ModelOptions model = Checked(std::move(result));
-  return nb::make_tuple(model.model_type, model.json, model.inputs);
+  return nb::make_tuple(model.model_type, RouterFields(model.router), model.num_experts,
+                        model.weigh_input, model.inputs);
 }
 
 void DefineOps(nb::module_& module) {

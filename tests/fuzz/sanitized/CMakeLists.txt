@@ -34,7 +34,7 @@ set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 add_compile_options(${sanitizers} -gline-tables-only -D_GLIBCXX_ASSERTIONS)
 add_link_options(${sanitizers})
 
-file(GLOB model_sources CONFIGURE_DEPENDS ${root}/client/model/*.cc)
+file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS ${root}/models/*.cc)
 add_library(model STATIC ${model_sources})
 target_link_libraries(model PUBLIC nlohmann_json::nlohmann_json)
 

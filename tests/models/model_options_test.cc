@@ -1,25 +1,28 @@
-#include "moed/client/model/model_options.h"
+#include "moed/models/model_options.h"
 
 #include <set>
 
 #include "absl/strings/str_replace.h"
-#include "moed/client/model/read_file.h"
-#include "moed/tests/client/support.h"
+#include "moed/models/read_file.h"
+#include "moed/tests/models/support.h"
 #include "nlohmann/json.hpp"
 
-namespace moed::client_tests {
+namespace moed::model_tests {
 namespace {
 
 using nlohmann::json;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-json OptionsOf(const std::string& config, std::optional<int> layer = std::nullopt) {
-  return json::parse(Value(ParseModelConfig(config, layer)).json, nullptr, false);
+// Without the type, so that a wrapper can equal its language model.
+ModelOptions OptionsOf(const std::string& config, std::optional<int> layer = std::nullopt) {
+  ModelOptions options = Value(ParseModelConfig(config, layer));
+  options.model_type.clear();
+  return options;
 }
 
-json RouterOf(const std::string& config, std::optional<int> layer = std::nullopt) {
-  return OptionsOf(config, layer).at("router");
+RouterOptions RouterOf(const std::string& config, std::optional<int> layer = std::nullopt) {
+  return OptionsOf(config, layer).router;
 }
 
 std::string Utf16(const std::string& text, bool big_endian) {
@@ -32,9 +35,14 @@ TEST(ModelOptions, GivesDeepseekV3sRouter) {
   const ModelOptions model = Value(LoadModelConfig(SourcePath("tests/cases/routers/deepseek-v3")));
   EXPECT_EQ(model.model_type, "deepseek_v3");
   EXPECT_THAT(model.inputs, ElementsAre("bias"));
-  EXPECT_EQ(json::parse(model.json), json::parse(R"({"layout": {"num_experts": 256}, "router": {
-    "top_k": 8, "score": "SCORE_SIGMOID", "groups": 8, "top_groups": 4, "renormalize": true,
-    "scale": 2.5}})"));
+  EXPECT_EQ(model.num_experts, 256);
+  const RouterOptions want = {.top_k = 8,
+                              .score = Score::kSigmoid,
+                              .groups = 8,
+                              .top_groups = 4,
+                              .renormalize = true,
+                              .scale = 2.5};
+  EXPECT_EQ(model.router, want);
 }
 
 // Where the defaults are no working model (no experts, or a dense variant), both configs are
@@ -73,15 +81,14 @@ TEST(ModelOptions, ReadsTheKeysOfPublishedCheckpoints) {
   EXPECT_EQ(OptionsOf(R"({"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1,
       "topk_group": 1, "routed_scaling_factor": 2.827, "scoring_func": "sigmoid",
       "topk_method": "noaux_tc"})"),
-            json::parse(Value(LoadModelConfig(SourcePath("tests/cases/routers/kimi-k2"))).json));
-  EXPECT_EQ(OptionsOf(R"({"model_type": "qwen3_moe", "num_experts": 96})")["layout"]["num_experts"],
-            96);
-  EXPECT_EQ(RouterOf(R"({"model_type": "step3p5", "moe_num_experts": 8, "moe_top_k": 3})")["top_k"],
+            OptionsOf(Value(ReadFile(SourcePath("tests/cases/routers/kimi-k2/config.json")))));
+  EXPECT_EQ(OptionsOf(R"({"model_type": "qwen3_moe", "num_experts": 96})").num_experts, 96);
+  EXPECT_EQ(RouterOf(R"({"model_type": "step3p5", "moe_num_experts": 8, "moe_top_k": 3})").top_k,
             3);
 }
 
 TEST(ModelOptions, FindsTheLanguageModelInAWrapper) {
-  const json mixtral = OptionsOf(R"({"model_type": "mixtral"})");
+  const ModelOptions mixtral = OptionsOf(R"({"model_type": "mixtral"})");
   EXPECT_EQ(OptionsOf(R"({"model_type": "llava", "text_config": {"model_type": "mixtral"}})"),
             mixtral);
   EXPECT_EQ(
@@ -91,24 +98,23 @@ TEST(ModelOptions, FindsTheLanguageModelInAWrapper) {
             mixtral);
   EXPECT_EQ(
       RouterOf(R"({"model_type": "minimax_m3_vl", "text_config": {"model_type": "minimax_m2"}})")
-          ["scale"],
+          .scale,
       2);
   EXPECT_EQ(
-      RouterOf(
-          R"({"model_type": "glm4v_moe", "text_config": null, "num_experts_per_tok": 5})")["top_k"],
+      RouterOf(R"({"model_type": "glm4v_moe", "text_config": null, "num_experts_per_tok": 5})")
+          .top_k,
       5);
 }
 
 TEST(ModelOptions, NeedsALayerOnlyWhereLayersDiffer) {
   EXPECT_EQ(
-      RouterOf(
-          R"({"model_type": "hunyuan_v1_moe", "num_experts": 8, "moe_topk": [2, 2]})")["top_k"],
+      RouterOf(R"({"model_type": "hunyuan_v1_moe", "num_experts": 8, "moe_topk": [2, 2]})").top_k,
       2);
   const std::string config =
       R"({"model_type": "hunyuan_v1_moe", "num_experts": [8, 16], "moe_topk": [1, 4]})";
-  EXPECT_EQ(RouterOf(config, 0)["top_k"], 1);
-  EXPECT_EQ(RouterOf(config, 1)["top_k"], 4);
-  EXPECT_EQ(OptionsOf(config, 1)["layout"]["num_experts"], 16);
+  EXPECT_EQ(RouterOf(config, 0).top_k, 1);
+  EXPECT_EQ(RouterOf(config, 1).top_k, 4);
+  EXPECT_EQ(OptionsOf(config, 1).num_experts, 16);
   EXPECT_TRUE(
       IsInvalid(ParseModelConfig(config), "differs between layers; give a layer from 0 to 1"));
   EXPECT_TRUE(IsInvalid(ParseModelConfig(config, 2), "lists 2 layers, but layer is 2"));
@@ -128,7 +134,7 @@ TEST(ModelOptions, NullTurnsASettingOff) {
   EXPECT_EQ(RouterOf(R"({"model_type": "deepseek_v3", "n_group": null, "topk_group": null,
       "norm_topk_prob": null, "routed_scaling_factor": null, "scoring_func": null,
       "num_experts": null, "n_routed_experts": 16})"),
-            json::parse(R"({"top_k": 8, "score": "SCORE_SIGMOID"})"));
+            (RouterOptions{.top_k = 8, .score = Score::kSigmoid}));
 }
 
 TEST(ModelOptions, ReadsFilesAsEditorsAndPythonSaveThem) {
@@ -136,8 +142,8 @@ TEST(ModelOptions, ReadsFilesAsEditorsAndPythonSaveThem) {
   const auto with = [&](const std::string& members) {
     return "{" + members + "," + plain.substr(1);
   };
-  const json want = OptionsOf(plain);
-  ASSERT_EQ(want.at("layout").at("num_experts"), 12);
+  const ModelOptions want = OptionsOf(plain);
+  ASSERT_EQ(want.num_experts, 12);
   for (const std::string& variant : {
            "\xEF\xBB\xBF" + plain,
            Utf16(plain, /*big_endian=*/false),
@@ -211,11 +217,11 @@ TEST(ModelOptions, NeverGuessesAndSaysWhichOptionsToGive) {
 }
 
 TEST(ModelOptions, AnErrorNamesTheFile) {
-  const Scratch scratch;
+  const Folder scratch;
   const std::string path = scratch.Path("config.json");
   EXPECT_TRUE(HasError(LoadModelConfig(path).status(), absl::StatusCode::kNotFound, path));
   EXPECT_TRUE(IsInvalid(LoadModelConfig(scratch.Write("config.json", "{")), path + ": not JSON"));
 }
 
 }  // namespace
-}  // namespace moed::client_tests
+}  // namespace moed::model_tests

@@ -1,23 +1,20 @@
-#include "moed/client/model/model_options.h"
+#include "moed/models/model_options.h"
 
 #include <algorithm>
 #include <filesystem>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "moed/client/model/model_table.h"
-#include "moed/client/model/read_file.h"
-#include "moed/client/model/settings.h"
+#include "moed/models/model_table.h"
+#include "moed/models/read_file.h"
+#include "moed/models/settings.h"
 
 namespace moed {
 namespace {
 
 using internal::Model;
 using internal::Renormalize;
-using internal::Routing;
 using internal::Settings;
 
 std::vector<std::string> TypesOf(const Model& model) { return absl::StrSplit(model.types, ' '); }
@@ -70,40 +67,42 @@ bool Renormalizes(Settings& settings, Renormalize rule) {
   return settings.Flag({"norm_topk_prob", "moe_renormalize"}, rule == Renormalize::kOnByDefault);
 }
 
-Routing ReadFamily(Settings& settings, const Model& model) {
-  const auto& [types, family, defaults, quirks] = model;
-  Routing routing = {.score = family.score, .group_terms = family.group_terms};
-  routing.num_experts = RequiredCount(
+ModelOptions ReadFamily(Settings& settings, const Model& row) {
+  const auto& [types, family, defaults, quirks] = row;
+  ModelOptions model = {.router = {.score = family.score, .group_terms = family.group_terms}};
+  model.num_experts = RequiredCount(
       settings, {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"},
       defaults.experts, "the number of routed experts");
-  routing.top_k = RequiredCount(settings,
-                                {"num_experts_per_tok", "num_experts_per_token", "top_k_experts",
-                                 "moe_k", "moe_topk", "moe_top_k"},
-                                defaults.top_k, "the number of experts per token");
-  routing.renormalize = Renormalizes(settings, family.renormalize);
+  model.router.top_k = RequiredCount(settings,
+                                     {"num_experts_per_tok", "num_experts_per_token",
+                                      "top_k_experts", "moe_k", "moe_topk", "moe_top_k"},
+                                     defaults.top_k, "the number of experts per token");
+  model.router.renormalize = Renormalizes(settings, family.renormalize);
   if (defaults.scale != 0) {
-    routing.scale = settings.Number({quirks.scale_key}, defaults.scale).value_or(1);
+    model.router.scale = settings.Number({quirks.scale_key}, defaults.scale).value_or(1);
   }
   if (family.group_terms != 0) {
-    routing.groups = settings.Count({"n_group", "num_expert_group"}, defaults.groups).value_or(0);
-    routing.top_groups = settings.Count({"topk_group"}, defaults.top_groups).value_or(0);
+    model.router.groups =
+        settings.Count({"n_group", "num_expert_group"}, defaults.groups).value_or(0);
+    model.router.top_groups = settings.Count({"topk_group"}, defaults.top_groups).value_or(0);
   }
-  if (family.biased) routing.inputs = {"bias"};
-  return routing;
+  if (family.biased) model.inputs = {"bias"};
+  return model;
 }
 
 // Checkpoints carry keys that their own code reads and transformers ignores. Where those name
 // another router than the model's, either answer would be a guess.
-void RefuseContradictions(Settings& settings, const Routing& routing) {
+void RefuseContradictions(Settings& settings, const RouterOptions& router) {
+  constexpr const char* kScores[] = {"softmax", "sigmoid", "sqrt_softplus", "sparse_mixer"};
+  const char* own = kScores[static_cast<int>(router.score)];
   for (const char* key :
        {"scoring_func", "score_func", "moe_router_activation", "moe_router_activation_func"}) {
     const std::string score = settings.Text({key});
-    if ((score == "softmax" || score == "sigmoid") && score != routing.score) {
-      settings.Refuse(
-          absl::StrCat(key, ": is ", score, ", but this model_type scores by ", routing.score));
+    if ((score == "softmax" || score == "sigmoid") && score != own) {
+      settings.Refuse(absl::StrCat(key, ": is ", score, ", but this model_type scores by ", own));
     }
   }
-  if (routing.groups > 1 && routing.group_terms == 2) {
+  if (router.groups > 1 && router.group_terms == 2) {
     const std::string method = settings.Text({"topk_method"});
     if (method == "greedy" || method == "group_limited_greedy") {
       settings.Refuse("topk_method: is " + method + ", but this model_type picks by noaux_tc");
@@ -111,62 +110,37 @@ void RefuseContradictions(Settings& settings, const Routing& routing) {
   }
 }
 
-void CheckCounts(Settings& settings, const Routing& routing) {
-  if (routing.top_k > routing.num_experts + routing.zero_experts) {
-    settings.Reject(absl::StrCat("num_experts_per_tok: is ", routing.top_k, ", but there are ",
-                                 routing.num_experts, " experts"));
+void CheckCounts(Settings& settings, const ModelOptions& model) {
+  if (model.router.top_k > model.num_experts + model.router.zero_experts) {
+    settings.Reject(absl::StrCat("num_experts_per_tok: is ", model.router.top_k, ", but there are ",
+                                 model.num_experts, " experts"));
   }
-  if (routing.groups <= 1) return;
-  if (routing.num_experts % routing.groups != 0) {
-    settings.Reject(absl::StrCat("n_group: is ", routing.groups, ", which does not divide ",
-                                 routing.num_experts, " experts"));
+  if (model.router.groups <= 1) return;
+  if (model.num_experts % model.router.groups != 0) {
+    settings.Reject(absl::StrCat("n_group: is ", model.router.groups, ", which does not divide ",
+                                 model.num_experts, " experts"));
   }
-  if (routing.top_groups < 1 || routing.top_groups > routing.groups) {
-    settings.Reject(absl::StrCat("topk_group: is ", routing.top_groups, ", expected 1 to ",
-                                 routing.groups, " (n_group)"));
+  if (model.router.top_groups < 1 || model.router.top_groups > model.router.groups) {
+    settings.Reject(absl::StrCat("topk_group: is ", model.router.top_groups, ", expected 1 to ",
+                                 model.router.groups, " (n_group)"));
   }
 }
 
-Routing ReadRouting(Settings& settings, const Model& model) {
-  const internal::Quirks& quirks = model.quirks;
+ModelOptions ReadRouting(Settings& settings, const Model& row) {
+  const internal::Quirks& quirks = row.quirks;
   if (quirks.enabled_by != nullptr && !settings.Flag({quirks.enabled_by}, false)) {
     settings.Reject(absl::StrCat(quirks.enabled_by, ": is not true, so the model has no experts"));
   }
   if (quirks.section != nullptr) settings.Enter(quirks.section);
-  Routing routing = ReadFamily(settings, model);
-  if (quirks.adjust != nullptr) quirks.adjust(settings, routing);
-  RefuseContradictions(settings, routing);
-  CheckCounts(settings, routing);
-  return routing;
-}
-
-std::string RouterJson(const Routing& routing) {
-  std::string json = absl::StrFormat(R"({"top_k": %d, "score": "SCORE_%s")", routing.top_k,
-                                     absl::AsciiStrToUpper(routing.score));
-  const auto add = [&json](const char* name, double value, double left_out) {
-    if (value != left_out) absl::StrAppendFormat(&json, R"(, "%s": %.10g)", name, value);
-  };
-  if (routing.groups > 1) {
-    add("groups", routing.groups, 0);
-    add("top_groups", routing.top_groups, 0);
-    add("group_terms", routing.group_terms, 2);
+  ModelOptions model = ReadFamily(settings, row);
+  if (quirks.adjust != nullptr) quirks.adjust(settings, model);
+  RefuseContradictions(settings, model.router);
+  CheckCounts(settings, model);
+  if (RouterOptions& router = model.router; router.groups <= 1) {
+    router.groups = router.top_groups = 0;
+    router.group_terms = RouterOptions().group_terms;
   }
-  if (routing.renormalize) json += R"(, "renormalize": true)";
-  add("scale", routing.scale, 1);
-  add("norm_order", routing.norm_order, 1);
-  add("norm_epsilon", routing.norm_epsilon, 0);
-  add("soft_cap", routing.soft_cap, 0);
-  add("jitter", routing.jitter, 0);
-  add("zero_experts", routing.zero_experts, 0);
-  add("shared_experts", routing.shared_logits, 0);
-  if (routing.shared_logits > 0) json += R"(, "shared_logits": true)";
-  return json + "}";
-}
-
-std::string RequestJson(const Routing& routing) {
-  return absl::StrFormat(R"({"router": %s, "layout": {"num_experts": %d}%s})", RouterJson(routing),
-                         routing.num_experts,
-                         routing.weigh_input ? R"(, "weigh_input": true)" : "");
+  return model;
 }
 
 }  // namespace
@@ -181,9 +155,10 @@ absl::StatusOr<ModelOptions> ParseModelConfig(std::string_view config_json,
     RefuseType(*settings, type);
     return settings->status();
   }
-  Routing routing = ReadRouting(*settings, *model);
+  ModelOptions options = ReadRouting(*settings, *model);
   if (!settings->status().ok()) return settings->status();
-  return ModelOptions{std::move(type), RequestJson(routing), std::move(routing.inputs)};
+  options.model_type = std::move(type);
+  return options;
 }
 
 absl::StatusOr<ModelOptions> LoadModelConfig(const std::string& path, std::optional<int> layer) {

@@ -1,7 +1,7 @@
 // The routers of transformers 5.17. A factor that a model applies to the sum of its routed experts
 // is folded into `scale`, so that Unpermute gives what the layer adds to its shared experts.
 
-#include "moed/client/model/model_table.h"
+#include "moed/models/model_table.h"
 
 #include <cmath>
 #include <optional>
@@ -10,38 +10,41 @@ namespace moed::internal {
 namespace {
 
 using enum Renormalize;
+using enum Score;
 
-constexpr Family kPlainSoftmax = {"softmax", kNever};
+constexpr Family kPlainSoftmax = {kSoftmax, kNever};
 // A softmax over the K largest logits is the same as renormalizing the full softmax.
-constexpr Family kMixtral = {"softmax", kAlways};
-constexpr Family kQwen2 = {"softmax", kOffByDefault};
-constexpr Family kQwen3Next = {"softmax", kOnByDefault};
-constexpr Family kBiasedSoftmax = {"softmax", kNever, true};
-constexpr Family kErnie = {"softmax", kAlways, true};
-constexpr Family kBiasedSigmoid = {"sigmoid", kAlways, true};
-constexpr Family kDeepseekV2 = {"softmax", kNever, false, 1};
-constexpr Family kDeepseekV3 = {"sigmoid", kOnByDefault, true, 2};
+constexpr Family kMixtral = {kSoftmax, kAlways};
+constexpr Family kQwen2 = {kSoftmax, kOffByDefault};
+constexpr Family kQwen3Next = {kSoftmax, kOnByDefault};
+constexpr Family kBiasedSoftmax = {kSoftmax, kNever, true};
+constexpr Family kErnie = {kSoftmax, kAlways, true};
+constexpr Family kBiasedSigmoid = {kSigmoid, kAlways, true};
+constexpr Family kDeepseekV2 = {kSoftmax, kNever, false, 1};
+constexpr Family kDeepseekV3 = {kSigmoid, kOnByDefault, true, 2};
 
-void Cohere2(Settings& settings, Routing& routing) {
-  routing.score = settings.Text({"expert_selection_fn"}, "softmax");
-  if (routing.score == "softmax") {
-    routing.renormalize = true;
-  } else if (routing.score != "sigmoid") {
-    settings.Refuse("expert_selection_fn: is " + routing.score + ", expected softmax or sigmoid");
+void Cohere2(Settings& settings, ModelOptions& model) {
+  const std::string score = settings.Text({"expert_selection_fn"}, "softmax");
+  if (score == "softmax") {
+    model.router.renormalize = true;
+  } else if (score == "sigmoid") {
+    model.router.score = kSigmoid;
+  } else {
+    settings.Refuse("expert_selection_fn: is " + score + ", expected softmax or sigmoid");
   }
 }
 
-void Dbrx(Settings& settings, Routing& routing) {
+void Dbrx(Settings& settings, ModelOptions& model) {
   const std::optional<double> order = settings.Number({"moe_normalize_expert_weights"}, 1);
-  routing.renormalize = order.has_value();
-  routing.norm_order = order.value_or(1);
-  if (routing.norm_order < 1) settings.Refuse("moe_normalize_expert_weights: is below 1");
+  model.router.renormalize = order.has_value();
+  model.router.norm_order = order.value_or(1);
+  if (model.router.norm_order < 1) settings.Refuse("moe_normalize_expert_weights: is below 1");
 }
 
-void DeepseekV2(Settings& settings, Routing& routing) {
+void DeepseekV2(Settings& settings, ModelOptions& model) {
   const std::string method = settings.Text({"topk_method"}, "greedy");
   if (method == "greedy") {
-    routing.groups = 0;
+    model.router.groups = 0;
   } else if (method != "group_limited_greedy") {
     settings.Refuse("topk_method: is " + method + ", expected greedy or group_limited_greedy");
   }
@@ -54,56 +57,58 @@ bool IsHashLayer(Settings& settings) {
   return settings.Text({"mlp_layer_types"}, *layer < hash_layers ? "hash_moe" : "") == "hash_moe";
 }
 
-void DeepseekV4(Settings& settings, Routing& routing) {
+void DeepseekV4(Settings& settings, ModelOptions& model) {
   const std::string score = settings.Text({"scoring_func"}, "sqrtsoftplus");
   if (score == "sigmoid") {
-    routing.score = score;
+    model.router.score = kSigmoid;
   } else if (score != "sqrtsoftplus") {
     settings.Refuse("scoring_func: is " + score + ", expected sqrtsoftplus or sigmoid");
   }
-  if (IsHashLayer(settings)) routing.inputs = {"forced_ids"};
+  if (IsHashLayer(settings)) model.inputs = {"forced_ids"};
 }
 
 // An expert is a pair of keys, so only a square number of them can be reached.
-void Doge(Settings& /*settings*/, Routing& routing) {
-  const int keys = static_cast<int>(std::sqrt(routing.num_experts));
-  routing.num_experts = keys * keys;
+void Doge(Settings& /*settings*/, ModelOptions& model) {
+  const int keys = static_cast<int>(std::sqrt(model.num_experts));
+  model.num_experts = keys * keys;
 }
 
 // Ernie divides by max(sum, moe_norm_min), which is the sum as long as that floor is tiny.
-void Ernie(Settings& settings, Routing& /*routing*/) {
+void Ernie(Settings& settings, ModelOptions& /*model*/) {
   if (settings.Number({"moe_norm_min"}, 0).value_or(0) > 1e-6) {
     settings.Refuse("moe_norm_min: is above 1e-6, and moed puts no floor under the weights' sum");
   }
 }
 
-void Gemma4(Settings& /*settings*/, Routing& routing) { routing.inputs = {"expert_scales"}; }
+void Gemma4(Settings& /*settings*/, ModelOptions& model) { model.inputs = {"expert_scales"}; }
 
-void Inkling(Settings& settings, Routing& routing) {
-  routing.shared_logits = settings.Count({"n_shared_experts"}, 2).value_or(0);
-  routing.num_experts += routing.shared_logits;
-  routing.inputs.emplace_back("expert_scales");  // the learned global_scale
+void Inkling(Settings& settings, ModelOptions& model) {
+  model.router.shared_experts = settings.Count({"n_shared_experts"}, 2).value_or(0);
+  model.router.shared_logits = model.router.shared_experts > 0;
+  model.num_experts += model.router.shared_experts;
+  model.inputs.emplace_back("expert_scales");  // the learned global_scale
 }
 
-void Laguna(Settings& settings, Routing& routing) {
-  routing.soft_cap = std::fmax(settings.Number({"moe_router_logit_softcapping"}, 0).value_or(0), 0);
+void Laguna(Settings& settings, ModelOptions& model) {
+  model.router.soft_cap =
+      std::fmax(settings.Number({"moe_router_logit_softcapping"}, 0).value_or(0), 0);
   if (settings.Flag({"moe_apply_router_weight_on_input"}, false)) {
     settings.Refuse("moe_apply_router_weight_on_input: is true, which transformers does not run");
   }
 }
 
-void Lfm2(Settings& settings, Routing& routing) {
-  if (routing.renormalize) routing.norm_epsilon = 1e-6;
-  if (!settings.Flag({"use_expert_bias"}, true)) routing.inputs.clear();
+void Lfm2(Settings& settings, ModelOptions& model) {
+  if (model.router.renormalize) model.router.norm_epsilon = 1e-6;
+  if (!settings.Flag({"use_expert_bias"}, true)) model.inputs.clear();
 }
 
-void Llama4(Settings& /*settings*/, Routing& routing) { routing.weigh_input = true; }
+void Llama4(Settings& /*settings*/, ModelOptions& model) { model.weigh_input = true; }
 
-void Longcat(Settings& settings, Routing& routing) {
-  routing.zero_experts = settings.Count({"zero_expert_num"}, 256).value_or(0);
+void Longcat(Settings& settings, ModelOptions& model) {
+  model.router.zero_experts = settings.Count({"zero_expert_num"}, 256).value_or(0);
 }
 
-void Nllb(Settings& settings, Routing& routing) {
+void Nllb(Settings& settings, ModelOptions& model) {
   if (const std::string policy = settings.Text({"second_expert_policy"}, "all"); policy != "all") {
     settings.Refuse("second_expert_policy: is " + policy + ", but moed draws no random numbers");
   }
@@ -112,16 +117,17 @@ void Nllb(Settings& settings, Routing& routing) {
         "moe_eval_capacity_token_fraction: is below 1, and moed does not drop second choices "
         "ahead of first ones (layout.expert_capacity drops the last or the lightest)");
   }
-  routing.scale = 1 - settings.Number({"moe_token_dropout"}, 0.2).value_or(0);
+  model.router.scale = 1 - settings.Number({"moe_token_dropout"}, 0.2).value_or(0);
 }
 
-void Phimoe(Settings& settings, Routing& routing) {
-  routing.jitter = settings.Number({"router_jitter_noise"}, 0.01).value_or(0);
-  if (routing.top_k != 2) settings.Refuse("num_experts_per_tok: is not 2, but Phi-MoE picks 2");
+void Phimoe(Settings& settings, ModelOptions& model) {
+  model.router.jitter = settings.Number({"router_jitter_noise"}, 0.01).value_or(0);
+  if (model.router.top_k != 2)
+    settings.Refuse("num_experts_per_tok: is not 2, but Phi-MoE picks 2");
 }
 
 // The last logit stands for skipping the layer.
-void Zaya(Settings& /*settings*/, Routing& routing) { routing.zero_experts = 1; }
+void Zaya(Settings& /*settings*/, ModelOptions& model) { model.router.zero_experts = 1; }
 
 constexpr Model kModels[] = {
     {"afmoe", kBiasedSigmoid, {64, 6, 1}, {.scale_key = "route_scale"}},
@@ -133,10 +139,10 @@ constexpr Model kModels[] = {
     {"deepseek_ocr2 deepseek_ocr2_text", kDeepseekV2, {64, 0, 1}, {.adjust = DeepseekV2}},
     {"deepseek_v2", kDeepseekV2, {64, 0, 1}, {.adjust = DeepseekV2}},
     {"deepseek_v3 deepseek_v32 kimi_k2 kimi_k25", kDeepseekV3, {256, 8, 2.5, 8, 4}},
-    {"deepseek_v4", {"sqrt_softplus", kAlways, true}, {256, 6, 1.5}, {.adjust = DeepseekV4}},
+    {"deepseek_v4", {kSqrtSoftplus, kAlways, true}, {256, 6, 1.5}, {.adjust = DeepseekV4}},
     {"diffusion_gemma diffusion_gemma_text", kMixtral, {}, {.adjust = Gemma4}},
     {"doge", kMixtral, {16384, 64}, {.enabled_by = "is_moe", .adjust = Doge}},
-    {"dots1", {"sigmoid", kOffByDefault, true, 2}, {0, 0, 1, 1, 1}},
+    {"dots1", {kSigmoid, kOffByDefault, true, 2}, {0, 0, 1, 1, 1}},
     {"ernie4_5_moe", kErnie, {64, 6}, {.adjust = Ernie}},
     {"ernie4_5_vl_moe ernie4_5_vl_moe_text", kErnie, {64, 6}, {.adjust = Ernie}},
     {"exaone_moe", kDeepseekV3, {64, 8, 2.5, 1, 1}},
@@ -162,21 +168,21 @@ constexpr Model kModels[] = {
      kBiasedSigmoid,
      {256, 8, 1},
      {.scale_key = "moe_routed_scaling_factor", .adjust = Laguna}},
-    {"lfm2_moe", {"sigmoid", kOnByDefault, true}, {32, 4, 1}, {.adjust = Lfm2}},
-    {"llama4 llama4_text", {"sigmoid", kNever}, {16, 1}, {.adjust = Llama4}},
+    {"lfm2_moe", {kSigmoid, kOnByDefault, true}, {32, 4, 1}, {.adjust = Lfm2}},
+    {"llama4 llama4_text", {kSigmoid, kNever}, {16, 1}, {.adjust = Llama4}},
     {"longcat_flash", kBiasedSoftmax, {512, 12, 6}, {.adjust = Longcat}},
     {"mellum", kQwen3Next, {64, 8}},
     {"mimo_v2_flash", kDeepseekV3, {256, 8, 1, 1, 1}},
     {"minimax mixtral", kMixtral, {8, 2}},
     {"minimax_m2", kBiasedSigmoid, {256, 8}},
     {"minimax_m3_vl minimax_m3_vl_text", kBiasedSigmoid, {128, 4, 2}},
-    {"mistral4", {"softmax", kOnByDefault, false, 2}, {128, 4, 1, 1, 1}},
+    {"mistral4", {kSoftmax, kOnByDefault, false, 2}, {128, 4, 1, 1, 1}},
     {"nemotron_h", kDeepseekV3, {8, 2, 1, 1, 1}},
     {"nllb-moe", kMixtral, {128, 2}, {.adjust = Nllb}},
     {"olmoe", kQwen2, {64, 8}},
     // Its router divides the weights by K, and its block multiplies by K again.
     {"openai_privacy_filter", kMixtral, {128, 4}},
-    {"phimoe", {"sparse_mixer", kNever}, {16, 2}, {.adjust = Phimoe}},
+    {"phimoe", {kSparseMixer, kNever}, {16, 2}, {.adjust = Phimoe}},
     {"qwen2_moe", kQwen2, {60, 4}},
     {"qwen3_5_moe qwen3_5_moe_text", kMixtral, {256, 8}},
     {"qwen3_moe qwen3_omni_moe_talker_text", kQwen2, {128, 8}},

@@ -1,4 +1,4 @@
-#include "moed/client/model/read_file.h"
+#include "moed/models/read_file.h"
 
 #include <array>
 #include <cerrno>

@@ -1,4 +1,4 @@
-#include "moed/client/model/settings.h"
+#include "moed/models/settings.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "moed/client/model/config_text.h"
+#include "moed/models/config_text.h"
 #include "nlohmann/json.hpp"
 
 namespace moed::internal {

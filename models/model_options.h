@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "moed/kernels/route/router_options.h"
 
 namespace moed {
 
@@ -13,11 +14,13 @@ namespace moed {
 struct ModelOptions {
   // The model_type whose rules were followed.
   std::string model_type;
-  // Fields of a request in protobuf JSON: `router`, `layout.num_experts`, and for Llama 4
-  // `weigh_input`. Those at their default are left out.
-  std::string json;
+  RouterOptions router;
+  int num_experts = 0;       // a layout's, so without the zero experts
+  bool weigh_input = false;  // for Permute and Dispatch, as in Llama 4
   // Route's inputs that this model keeps in its checkpoint, such as "bias".
   std::vector<std::string> inputs;
+
+  bool operator==(const ModelOptions&) const = default;
 };
 
 // `layer` is needed only where the config's layers differ. An unknown model, or a setting that moed

@@ -1,0 +1,10 @@
+find_package(nlohmann_json REQUIRED)
+
+# Free of protobuf and gRPC, so that the Python package can bind it. It uses the kernels' headers
+# alone, so that the client links no kernels.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+add_library(moed_models ${sources})
+add_library(moed::models ALIAS moed_models)
+target_link_libraries(moed_models
+  PUBLIC moed_headers absl::status absl::statusor
+  PRIVATE absl::strings absl::str_format nlohmann_json::nlohmann_json Threads::Threads)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+
+namespace moed::internal {
+
+template <class... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// Puts `source`, such as a file's path, before an error's message.
+inline absl::Status Within(const std::string& source, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat(source, ": ", status.message())};
+}
+
+template <class T>
+absl::StatusOr<T> Within(const std::string& source, absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return Within(source, result.status());
+}
+
+}  // namespace moed::internal
