@@ -40,9 +40,11 @@ struct CheckpointLayer {
   LayerWeights offsets;  // each tensor's `data` holds its offset in the block
 };
 
-// Where Checkpoint::Read puts what it reads. Its functions are called from several threads at once.
+// Where Checkpoint::Read puts what it reads. `write` is called from several threads at once, and
+// `progress` from one of them at a time.
 struct LayerSink {
   // Takes the bytes for `offset` in the block of layers[position]. They last until it returns.
+  // The gaps that align the tensors get none.
   std::function<absl::Status(size_t position, size_t offset, std::span<const std::byte> bytes)>
       write;
   // Optional. Hears of the bytes written so far and in all. An error ends the reading with it.
@@ -66,7 +68,8 @@ class Checkpoint {
   // Covers the config, the tensors' names and shapes, and a sample of each tensor's bytes.
   absl::StatusOr<std::string> Fingerprint() const;
 
-  // Reads the layers' weights on `threads` threads, each of which holds a few MiB at a time.
+  // Reads the layers' weights on `threads` threads, each of which holds a few MiB at a time. A file
+  // that was cut or changed since Open is DATA_LOSS.
   absl::Status Read(std::span<const CheckpointLayer> layers, const LayerSink& sink,
                     int threads) const;
 

@@ -1,11 +1,16 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
 namespace moed::internal {
+
+// What a clone without Git LFS has in place of a large file.
+inline constexpr std::string_view kLfsPointer = "version https://git-lfs";
+inline constexpr char kLfsAdvice[] = "a Git LFS pointer; fetch the file with `git lfs pull`";
 
 template <class... Parts>
 absl::Status Invalid(const Parts&... parts) {

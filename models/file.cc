@@ -20,13 +20,15 @@ absl::StatusOr<File> File::Open(const std::string& path) {
   }
   if (!S_ISREG(facts.st_mode)) return absl::InvalidArgumentError(path + ": is not a regular file");
   file.size_ = facts.st_size;
+  file.modified_ = facts.st_mtim;
   return file;
 }
 
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)),
       descriptor_(std::exchange(other.descriptor_, -1)),
-      size_(other.size_) {}
+      size_(other.size_),
+      modified_(other.modified_) {}
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
@@ -46,6 +48,15 @@ absl::Status File::ReadAt(uint64_t offset, std::span<std::byte> bytes) const {
     bytes = bytes.subspan(count);
   }
   return absl::OkStatus();
+}
+
+absl::Status File::CheckUnchanged() const {
+  struct stat facts = {};
+  if (fstat(descriptor_, &facts) != 0) return absl::ErrnoToStatus(errno, path_);
+  const bool unchanged = static_cast<uint64_t>(facts.st_size) == size_ &&
+                         facts.st_mtim.tv_sec == modified_.tv_sec &&
+                         facts.st_mtim.tv_nsec == modified_.tv_nsec;
+  return unchanged ? absl::OkStatus() : absl::DataLossError(path_ + ": changed while it was read");
 }
 
 }  // namespace moed

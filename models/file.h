@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <span>
 #include <string>
 
@@ -24,6 +25,8 @@ class File {
 
   // Fills `bytes`. Unlike a mapping, which would kill the process, it reports a file that was cut.
   absl::Status ReadAt(uint64_t offset, std::span<std::byte> bytes) const;
+  // Fails if the file has been written to since it was opened.
+  absl::Status CheckUnchanged() const;
 
  private:
   File(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
@@ -31,6 +34,7 @@ class File {
   std::string path_;
   int descriptor_;
   uint64_t size_ = 0;
+  std::timespec modified_ = {};
 };
 
 }  // namespace moed

@@ -23,12 +23,13 @@ struct ModelOptions {
   bool operator==(const ModelOptions&) const = default;
 };
 
-// `layer` is needed only where the config's layers differ. An unknown model, or a setting that moed
-// cannot reproduce, is INVALID_ARGUMENT.
+// `layer` is needed only where the config's layers differ. An unknown model, a layer that it
+// does not have, or a setting that moed cannot reproduce is INVALID_ARGUMENT.
 absl::StatusOr<ModelOptions> ParseModelConfig(std::string_view config_json,
                                               std::optional<int> layer = std::nullopt);
 
-// The same for a file, or for a checkpoint's folder. An error starts with the file's path.
+// The same for a file, a checkpoint's folder, or a hub name that the Hugging Face cache holds. An
+// error starts with the file's path.
 absl::StatusOr<ModelOptions> LoadModelConfig(const std::string& path,
                                              std::optional<int> layer = std::nullopt);
 

@@ -16,7 +16,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "moed/kernels/core/dtype.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/models/errors.h"
 #include "moed/models/read_file.h"
@@ -26,11 +25,11 @@ namespace moed {
 namespace {
 
 using internal::Invalid;
+using internal::kLfsPointer;
 using internal::Within;
 
 constexpr size_t kSizeBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
-constexpr std::string_view kLfsPointer = "version https://git-lfs";
 
 // A list of whole numbers from 0 up, or nullopt for anything else.
 using Sizes = std::optional<std::vector<uint64_t>>;
@@ -112,7 +111,7 @@ absl::StatusOr<uint64_t> HeaderSize(std::string_view start, uint64_t file_size) 
   if (file_size == 0) return Invalid("is empty, expected a safetensors file");
   if (file_size <= kSizeBytes) return Invalid("is cut short after ", file_size, " bytes");
   if (start.starts_with(kLfsPointer)) {
-    return Invalid("is not a safetensors file but a Git LFS pointer; fetch it with `git lfs pull`");
+    return Invalid("is not a safetensors file but ", internal::kLfsAdvice);
   }
   uint64_t size = 0;
   std::memcpy(&size, start.data(), kSizeBytes);
@@ -136,7 +135,7 @@ absl::StatusOr<StoredTensor> CheckDescription(const std::string& name, Descripti
     return Invalid("tensor ", name, " has no data_offsets of the form [begin, end]");
   }
   const uint64_t bytes = range->back() - range->front();
-  if (const DType known = DTypeNamed(*dtype); known != DType::kNone) {
+  if (const DType known = StoredDtype(*dtype); known != DType::kNone) {
     uint64_t needed = SizeOf(known);
     for (const uint64_t size : *shape) {
       if (__builtin_mul_overflow(needed, size, &needed)) {
@@ -201,6 +200,10 @@ absl::StatusOr<std::string> ReadText(const File& file, uint64_t offset, size_t s
 }
 
 }  // namespace
+
+DType StoredDtype(std::string_view name) {
+  return name == "F8_E8M0" ? DType::kU8 : DTypeNamed(name);
+}
 
 absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view bytes) {
   MOED_ASSIGN_OR_RETURN(const uint64_t size, HeaderSize(bytes, bytes.size()));

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "moed/kernels/core/dtype.h"
 #include "moed/models/file.h"
 
 namespace moed {
@@ -21,6 +22,9 @@ struct StoredTensor {
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;
+
+// kNone for a dtype that moed does not take. F8_E8M0 is read as U8, the byte of its exponent.
+DType StoredDtype(std::string_view name);
 
 // Checks the whole format: the tensors must fit their shapes and cover the data exactly.
 absl::StatusOr<StoredTensors> ParseSafetensors(std::string_view bytes);

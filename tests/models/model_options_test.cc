@@ -121,6 +121,31 @@ TEST(ModelOptions, NeedsALayerOnlyWhereLayersDiffer) {
   EXPECT_TRUE(IsInvalid(ParseModelConfig(config, -1), "layer: is -1"));
 }
 
+TEST(ModelOptions, RefusesALayerThatTheModelDoesNotHave) {
+  const std::string granite = R"({"model_type": "granitemoe", "num_hidden_layers": 24})";
+  EXPECT_TRUE(ParseModelConfig(granite, 23).ok());
+  EXPECT_TRUE(
+      IsInvalid(ParseModelConfig(granite, 24), "num_hidden_layers: is 24, but layer is 24"));
+  const std::string deepseek =
+      R"({"model_type": "deepseek_v3", "num_hidden_layers": 61, "num_nextn_predict_layers": 1})";
+  EXPECT_TRUE(ParseModelConfig(deepseek, 61).ok());
+  EXPECT_TRUE(IsInvalid(ParseModelConfig(deepseek, 62), "but layer is 62"));
+}
+
+TEST(ModelOptions, ReadsLongcatAndErnieVlAsPublished) {
+  const std::string longcat = R"({"architectures": ["LongcatFlashForCausalLM"], "num_layers": 28,
+      "n_routed_experts": 512, "moe_topk": 12, "zero_expert_num": 256})";
+  EXPECT_EQ(Value(ParseModelConfig(longcat, 27)),
+            Value(ParseModelConfig(R"({"model_type": "longcat_flash"})")));
+  EXPECT_TRUE(IsInvalid(ParseModelConfig(longcat, 28), "num_layers: is 28"));
+  // The list is for text and images, and not for layers.
+  const std::string ernie = R"({"model_type": "ernie4_5_moe_vl", "num_hidden_layers": 28,
+      "moe_num_experts": [64, 32], "moe_k": 6})";
+  for (const std::optional<int> layer : {std::optional<int>(), {1}, {27}}) {
+    EXPECT_EQ(OptionsOf(ernie, layer), OptionsOf(R"({"model_type": "ernie4_5_moe"})"));
+  }
+}
+
 TEST(ModelOptions, HashLayersNeedIdsInsteadOfABias) {
   for (const std::string& config :
        {Value(ReadFile(SourcePath("tests/cases/routers/deepseek-v4/config.json"))),

@@ -5,11 +5,15 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "nlohmann/json_fwd.hpp"
 
 namespace moed::internal {
+
+// So that a model's weights, given by mistake for its config, are not read to their end.
+constexpr int kMaxConfigMib = 64;
 
 // Typed access to one object of a config.json, as one layer sees it. Reading never fails on the
 // spot: the first problem is kept in status(), so that a model's rules read as straight code.
@@ -18,7 +22,8 @@ class Settings {
   // The names that one setting goes by. Those that are present must agree.
   using Keys = std::initializer_list<const char*>;
 
-  static absl::StatusOr<Settings> Parse(std::string_view text, std::optional<int> layer);
+  static absl::StatusOr<Settings> Parse(std::string_view text);
+  Settings() = default;  // to be assigned to
 
   // Moves into the nested object `key`, if there is one.
   bool Enter(const char* key);
@@ -29,12 +34,19 @@ class Settings {
   bool Flag(Keys keys, bool fallback);
   std::string Text(Keys keys, const std::string& fallback = "");
 
-  // Records that the config is malformed, or that moed cannot follow it.
+  // The entries of a list that is not one for each layer, as text. Null gives none.
+  std::optional<std::vector<std::string>> List(const char* key) const;
+
+  // Records that the config is malformed.
   void Reject(const std::string& problem);
+  // Records that moed cannot follow the config's router.
   void Refuse(const std::string& reason);
 
+  // Which entry to take from a list with one for each layer. It must not be negative.
+  void set_layer(std::optional<int> layer) { layer_ = layer; }
   std::optional<int> layer() const { return layer_; }
   const absl::Status& status() const { return status_; }
+  bool refused() const { return refused_; }  // status() came from Refuse
 
  private:
   struct Entry {
@@ -42,7 +54,7 @@ class Settings {
     const nlohmann::json* value = nullptr;  // null when the key is absent
   };
 
-  Settings(std::shared_ptr<const nlohmann::json> root, std::optional<int> layer);
+  explicit Settings(std::shared_ptr<const nlohmann::json> root);
 
   Entry Find(Keys keys);
   const nlohmann::json* FindForLayer(const char* key);
@@ -51,10 +63,11 @@ class Settings {
   void RejectType(Entry entry, const char* expected);
 
   std::shared_ptr<const nlohmann::json> root_;
-  const nlohmann::json* object_;
+  const nlohmann::json* object_ = nullptr;
   std::string path_;  // of object_, such as "text_config."
   std::optional<int> layer_;
   absl::Status status_;
+  bool refused_ = false;
 };
 
 }  // namespace moed::internal

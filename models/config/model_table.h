@@ -2,9 +2,12 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
+#include <vector>
 
+#include "moed/models/config/block.h"
+#include "moed/models/config/settings.h"
 #include "moed/models/model_options.h"
-#include "moed/models/settings.h"
 
 namespace moed::internal {
 
@@ -32,6 +35,8 @@ struct Quirks {
   const char* scale_key = "routed_scaling_factor";
   const char* section = nullptr;     // the nested object that has the router's settings
   const char* enabled_by = nullptr;  // a flag without which the model is dense
+  const char* layers_key = "num_hidden_layers";
+  bool by_modality = false;  // its lists are for text and images, of which text is read
   void (*adjust)(Settings& settings, ModelOptions& model) = nullptr;
 };
 
@@ -39,9 +44,11 @@ struct Model {
   const char* types;  // values of model_type, separated by spaces
   Family family;
   Defaults defaults;
+  const Block& block;
   Quirks quirks;
 };
 
 std::span<const Model> Models();
+std::vector<std::string> TypesOf(const Model& model);
 
 }  // namespace moed::internal

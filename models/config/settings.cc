@@ -1,4 +1,4 @@
-#include "moed/models/settings.h"
+#include "moed/models/config/settings.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "moed/models/config_text.h"
+#include "moed/models/config/config_text.h"
+#include "moed/models/errors.h"
 #include "nlohmann/json.hpp"
 
 namespace moed::internal {
@@ -31,13 +32,11 @@ bool IsCount(const json& value) {
 
 }  // namespace
 
-Settings::Settings(std::shared_ptr<const json> root, std::optional<int> layer)
-    : root_(std::move(root)), object_(root_.get()), layer_(layer) {}
+Settings::Settings(std::shared_ptr<const json> root)
+    : root_(std::move(root)), object_(root_.get()) {}
 
-absl::StatusOr<Settings> Settings::Parse(std::string_view text, std::optional<int> layer) {
-  if (layer && *layer < 0) {
-    return absl::InvalidArgumentError(absl::StrCat("layer: is ", *layer, ", expected 0 or more"));
-  }
+absl::StatusOr<Settings> Settings::Parse(std::string_view text) {
+  if (text.starts_with(kLfsPointer)) return Invalid("is ", kLfsAdvice);
   auto root = std::make_shared<json>();
   try {
     *root = json::parse(ToStrictJson(text));
@@ -48,7 +47,7 @@ absl::StatusOr<Settings> Settings::Parse(std::string_view text, std::optional<in
   if (!root->is_object()) {
     return absl::InvalidArgumentError("holds " + Show(*root) + ", expected a JSON object");
   }
-  return Settings(std::move(root), layer);
+  return Settings(std::move(root));
 }
 
 bool Settings::Enter(const char* key) {
@@ -100,15 +99,23 @@ std::string Settings::Text(Keys keys, const std::string& fallback) {
   return fallback;
 }
 
+std::optional<std::vector<std::string>> Settings::List(const char* key) const {
+  const auto list = object_->find(key);
+  if (list == object_->end()) return std::nullopt;
+  std::vector<std::string> entries;
+  for (const json& entry : *list) {
+    entries.push_back(entry.is_string() ? entry.get<std::string>() : Show(entry));
+  }
+  return entries;
+}
+
 void Settings::Reject(const std::string& problem) {
   status_.Update(absl::InvalidArgumentError(path_ + problem));
 }
 
 void Settings::Refuse(const std::string& reason) {
-  Reject(reason +
-         ". In place of the model, give the options layout.num_experts, router.top_k and "
-         "router.score, and where the model has them router.renormalize, router.scale, "
-         "router.groups and router.top_groups");
+  refused_ = refused_ || status_.ok();
+  Reject(reason);
 }
 
 Settings::Entry Settings::Find(Keys keys) {

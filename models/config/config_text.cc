@@ -1,4 +1,4 @@
-#include "moed/models/config_text.h"
+#include "moed/models/config/config_text.h"
 
 namespace moed::internal {
 namespace {
