@@ -88,7 +88,9 @@ absl::StatusOr<CheckpointLayer> Checkpoint::Contents::PlanLayer(int layer,
   MOED_RETURN_IF_ERROR(CheckHasExperts(layer));
   Settings own = settings;
   own.set_layer(layer);
-  ModelOptions routing = ReadRouting(own, *row);
+  Settings routers = own;
+  ModelOptions routing = ReadRouting(routers, *row);
+  MOED_RETURN_IF_ERROR(Within(config_path(), routers.status()));
   const internal::BlockRules rules = ReadBlock(own, row->block, std::move(routing));
   MOED_RETURN_IF_ERROR(Within(config_path(), own.status()));
 

@@ -17,27 +17,6 @@ int RequiredWidth(Settings& settings, Settings::Keys keys) {
   return width;
 }
 
-ExpertActivation ReadActivation(Settings& settings, const Block& block) {
-  const std::string name = block.activation_key == nullptr
-                               ? block.activation
-                               : settings.Text({block.activation_key}, block.activation);
-  // Whether experts have a gate matrix is the model's to say, and no setting changes it.
-  if (std::string_view(block.activation) == "relu2") {
-    if (name != "relu2") {
-      settings.Reject(absl::StrCat(block.activation_key, ": is ", name,
-                                   ", but experts without a gate matrix need relu2"));
-    }
-    return ExpertActivation::kReluSquared;
-  }
-  if (name == "gelu") return ExpertActivation::kGelu;
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return ExpertActivation::kGeluTanh;
-  if (name != "silu" && name != "swish") {
-    settings.Reject(absl::StrCat(block.activation_key, ": is ", name,
-                                 ", expected silu, swish, gelu, gelu_new or gelu_pytorch_tanh"));
-  }
-  return ExpertActivation::kSilu;
-}
-
 int SharedWidth(Settings& settings, const Block& block, int inner_size) {
   if (block.shared == Shared::kAbsent) return 0;
   if (block.shared == Shared::kLikeOneExpert) return inner_size;
@@ -61,6 +40,27 @@ int SharedWidth(Settings& settings, const Block& block, int inner_size) {
 
 }  // namespace
 
+ExpertActivation ReadActivation(Settings& settings, const Block& block) {
+  const std::string name = block.activation_key == nullptr
+                               ? block.activation
+                               : settings.Text({block.activation_key}, block.activation);
+  // Whether experts have a gate matrix is the model's to say, and no setting changes it.
+  if (std::string_view(block.activation) == "relu2") {
+    if (name != "relu2") {
+      settings.Reject(absl::StrCat(block.activation_key, ": is ", name,
+                                   ", but experts without a gate matrix need relu2"));
+    }
+    return ExpertActivation::kReluSquared;
+  }
+  if (name == "gelu") return ExpertActivation::kGelu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return ExpertActivation::kGeluTanh;
+  if (name != "silu" && name != "swish") {
+    settings.Reject(absl::StrCat(block.activation_key, ": is ", name,
+                                 ", expected silu, swish, gelu, gelu_new or gelu_pytorch_tanh"));
+  }
+  return ExpertActivation::kSilu;
+}
+
 BlockRules ReadBlock(Settings& settings, const Block& block, ModelOptions routing) {
   BlockRules rules = {.routing = std::move(routing)};
   const RouterOptions& router = rules.routing.router;
@@ -68,7 +68,8 @@ BlockRules ReadBlock(Settings& settings, const Block& block, ModelOptions routin
     settings.Reject(absl::StrCat("num_experts: moed takes at most ", kMaxExperts, " experts, and ",
                                  kMaxTopK, " for each token"));
   }
-  rules.hidden_size = RequiredWidth(settings, {"hidden_size"});
+  rules.hidden_size = RequiredWidth(settings, {block.hidden_key});
+  if (block.section != nullptr) settings.Enter(block.section);
   rules.inner_size = RequiredWidth(settings, {block.inner_key});
   rules.shared_inner_size = SharedWidth(settings, block, rules.inner_size);
   rules.shared_biases =

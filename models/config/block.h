@@ -37,6 +37,8 @@ enum class Axes : uint8_t {
   kInOut,
   // Both are in use under one name. Of gate_up and down at most one is square, so the other tells.
   kEither,
+  // All of gate, up and down are [E * I, H].
+  kInnerByHidden,
 };
 
 // A list of names is separated by spaces: the published name, then those that transformers uses.
@@ -48,6 +50,8 @@ struct Block {
   const char* shared_beside = nullptr;  // another name for it, under `layers.N.`
   const char* shared_gate = nullptr;
 
+  const char* hidden_key = "hidden_size";
+  const char* section = nullptr;  // the nested object that has the keys below
   const char* inner_key = "moe_intermediate_size";
   const char* activation_key = "hidden_act";  // null where no setting changes the activation
   const char* activation = "silu";            // in the absence of that key
@@ -60,6 +64,8 @@ struct Block {
 
   const char* refusal = nullptr;  // why Forward cannot run this block
 };
+
+ExpertActivation ReadActivation(Settings& settings, const Block& block);
 
 // `settings` are those of the language model, for one layer.
 BlockRules ReadBlock(Settings& settings, const Block& block, ModelOptions routing);

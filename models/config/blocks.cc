@@ -34,6 +34,12 @@ void Cohere2(Settings& settings, BlockRules& rules) {
   }
 }
 
+void Dbrx(Settings& settings, BlockRules& rules) {
+  if (settings.Enter("ffn_act_fn")) {
+    rules.options.experts.activation = ReadActivation(settings, {.activation_key = "name"});
+  }
+}
+
 void DeepseekV4(Settings& settings, BlockRules& rules) {
   rules.options.experts.limit = rules.options.shared.limit = ReadLimit(settings, 10);
   if (std::ranges::count(rules.routing.inputs, "forced_ids") > 0) {
@@ -199,6 +205,14 @@ const Block kAria = {.gate = "router",
                      .shared_count = 2,
                      .axes = Axes::kInOut,
                      .adjust = Aria};
+const Block kDbrx = {.names = "ffn",
+                     .gate = "router.layer",
+                     .hidden_key = "d_model",
+                     .section = "ffn_config",
+                     .inner_key = "ffn_hidden_size",
+                     .activation_key = nullptr,
+                     .axes = Axes::kInnerByHidden,
+                     .adjust = Dbrx};
 const Block kGptOss = {.gate = "router",
                        .inner_key = kInner,
                        .activation_key = nullptr,
@@ -219,7 +233,6 @@ const Block kLlama4 = {.names = "feed_forward",
                        .axes = Axes::kInOut};
 
 const Block kAxk1 = {.refusal = "its block ends with a norm"};
-const Block kDbrx = {.refusal = "its experts are rows of flat matrices, which moed does not read"};
 const Block kDoge = {.refusal = "its experts are single vectors, found by pairs of keys"};
 const Block kErnieVl = {.refusal = "text and image tokens have separate gates and experts"};
 const Block kInkling = {.refusal = "its router weighs each of several shared experts"};

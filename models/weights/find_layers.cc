@@ -19,11 +19,14 @@ struct LayerName {
   std::string_view rest;
 };
 
+// DBRX calls its layers blocks, and so does Kimi K2.5 once transformers has saved it.
 std::optional<LayerName> SplitName(std::string_view name) {
   constexpr std::string_view kLayers = ".layers.";
+  constexpr std::string_view kBlocks = ".blocks.";
+  static_assert(kLayers.size() == kBlocks.size());
   size_t end = kLayers.size() - 1;
-  if (!name.starts_with(kLayers.substr(1))) {
-    const size_t found = name.find(kLayers);
+  if (!name.starts_with(kLayers.substr(1)) && !name.starts_with(kBlocks.substr(1))) {
+    const size_t found = std::min(name.find(kLayers), name.find(kBlocks));
     if (found == std::string_view::npos) return std::nullopt;
     end = found + kLayers.size();
   }
@@ -35,10 +38,11 @@ std::optional<LayerName> SplitName(std::string_view name) {
   return split;
 }
 
-// Multi-token prediction, and the model with which Qwen3-Omni speaks.
+// Multi-token prediction, the model with which Qwen3-Omni speaks, and Diffusion Gemma's encoder,
+// whose experts are tied to its decoder's.
 bool IsSideModel(std::string_view stem) {
   return stem.starts_with("mtp") || stem.find(".mtp") != std::string_view::npos ||
-         stem.starts_with("talker.");
+         stem.starts_with("talker.") || stem.ends_with("encoder.language_model.layers.");
 }
 
 // Any one such tensor is enough, so that a block that has lost the others is not taken for dense.

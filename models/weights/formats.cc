@@ -40,7 +40,11 @@ std::string FirstName(const MatrixSource& source) {
 // Stacks a component of every expert and part into one tensor.
 Tensor Gather(LayerBuilder& builder, const MatrixSource& source, const Component& component) {
   std::vector<int64_t> stored = component.stored_shape;
-  if (source.stacked > 0) stored.insert(stored.begin(), source.stacked);
+  if (source.flat) {
+    stored.front() *= source.stacked;
+  } else if (source.stacked > 0) {
+    stored.insert(stored.begin(), source.stacked);
+  }
   std::vector<int64_t> whole = component.loaded_shape;
   whole.front() *= std::ssize(source.parts);
   whole.insert(whole.begin(), source.experts);

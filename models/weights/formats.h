@@ -17,8 +17,9 @@ struct MatrixSource {
   // expert's number.
   std::vector<std::string> parts;
   int experts = 1;
-  int stacked = 0;  // the size of the first axis, where one tensor has all the experts
-  int64_t out = 0;  // of each part
+  int stacked = 0;    // the size of the first axis, where one tensor has all the experts
+  bool flat = false;  // that axis is merged with the next
+  int64_t out = 0;    // of each part
   int64_t in = 0;
   bool transposed = false;  // stored as [in, out]
   bool halves = false;      // its one part holds all of gate and then all of up

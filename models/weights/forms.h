@@ -19,11 +19,13 @@ inline constexpr Form kRoutedForms[] = {
     {nullptr, "input_linear.weight", "output_linear.weight", true},  // Granite
     {nullptr, "experts.fc1.weight", "experts.fc2.weight", true},     // Aria
     {"gate_proj.weight", "up_proj.weight", "down_proj.weight"},      // Step
+    {"experts.mlp.w1", "experts.mlp.v1", "experts.mlp.w2"},          // DBRX
 };
 
 // Under the shared expert.
 inline constexpr Form kSharedForms[] = {
     {"gate_proj.weight", "up_proj.weight", "down_proj.weight"},
+    {"linear_gate.weight", "up_proj.weight", "down_proj.weight"},  // Hy4, as transformers saves it
     {"w1.weight", "w3.weight", "w2.weight"},
     {nullptr, "gate_up_proj.weight", "down_proj.weight", true},
 };

@@ -159,6 +159,9 @@ void PlanRouted(LayerBuilder& builder, const Block& block, const std::string& ow
     sources.gate_up.stacked = sources.down.stacked = experts;
     sources.gate_up.transposed = sources.down.transposed =
         IsTransposed(builder, block.axes, sources);
+    if (block.axes == Axes::kInnerByHidden) {
+      sources.gate_up.flat = sources.down.flat = sources.down.transposed = true;
+    }
   }
   LeaveZeroExperts(builder, layer.options.router.zero_experts, sources.gate_up);
   layer.offsets.experts = PlanBoth(builder, sources);
