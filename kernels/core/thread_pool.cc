@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <fstream>
 #include <mutex>
@@ -19,6 +20,27 @@ int CpusInAffinityMask() {
   cpu_set_t mask;
   if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
   return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+// A layer is several jobs in a row, and waking a sleeping thread takes longer than the gap between
+// them. So a thread that would wait first spins for this long.
+constexpr std::chrono::microseconds kSpinTime{60};
+
+template <class Condition>
+bool SpinUntil(Condition condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+#ifdef __SSE2__
+    __builtin_ia32_pause();
+#endif
+  }
+  return true;
+}
+
+// All workers want the mutex at the same moment, and each holds it very briefly.
+void LockEagerly(std::unique_lock<std::mutex>& lock) {
+  if (!SpinUntil([&] { return lock.try_lock(); })) lock.lock();
 }
 
 }  // namespace
@@ -43,7 +65,8 @@ struct PoolJob {
   int64_t tasks;
   absl::FunctionRef<void(int64_t)> work;
   std::atomic<int64_t> next = 0;
-  int helpers = 0;  // workers that hold a pointer to this job; guarded by the pool's mutex
+  // Workers that hold a pointer to this job. It changes only under the pool's mutex.
+  std::atomic<int> helpers = 0;
   std::condition_variable helper_left;
 };
 
@@ -68,12 +91,15 @@ class ThreadPool::Workers {
   int count() const { return static_cast<int>(threads_.size()); }
 
   void Run(PoolJob& job) {
-    std::unique_lock lock(mutex_);
+    std::unique_lock lock(mutex_, std::defer_lock);
+    LockEagerly(lock);
     open_jobs_.push_back(&job);
+    ++jobs_posted_;
     lock.unlock();
     job_posted_.notify_one();
     job.TakeTasks();
-    lock.lock();
+    SpinUntil([&] { return job.helpers == 0; });
+    LockEagerly(lock);
     std::erase(open_jobs_, &job);
     job.helper_left.wait(lock, [&] { return job.helpers == 0; });
   }
@@ -82,17 +108,26 @@ class ThreadPool::Workers {
   void Serve() {
     std::unique_lock lock(mutex_);
     while (true) {
+      if (open_jobs_.empty()) SpinForJob(lock);
       job_posted_.wait(lock, [&] { return stopping_ || !open_jobs_.empty(); });
       if (stopping_) return;
-      PoolJob* job = *std::ranges::min_element(open_jobs_, {}, &PoolJob::helpers);
+      PoolJob* job = *std::ranges::min_element(
+          open_jobs_, {}, [](const PoolJob* open) { return open->helpers.load(); });
       ++job->helpers;
       lock.unlock();
       WakeOthers(*job);
       job->TakeTasks();
-      lock.lock();
+      LockEagerly(lock);
       std::erase(open_jobs_, job);
       if (--job->helpers == 0) job->helper_left.notify_one();
     }
+  }
+
+  void SpinForJob(std::unique_lock<std::mutex>& lock) {
+    const uint64_t seen = jobs_posted_;
+    lock.unlock();
+    SpinUntil([&] { return jobs_posted_ != seen; });
+    LockEagerly(lock);
   }
 
   // Workers wake each other as a tree, so the caller pays for one wake-up however many it needs.
@@ -104,6 +139,7 @@ class ThreadPool::Workers {
   std::mutex mutex_;
   std::condition_variable job_posted_;
   std::vector<PoolJob*> open_jobs_;
+  std::atomic<uint64_t> jobs_posted_ = 0;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
 };

@@ -77,6 +77,14 @@ __device__ __forceinline__ void AddRows(const CombineStage& stage, const SlotBat
   }
 }
 
+template <class Part>
+__device__ __forceinline__ void StoreF16(const float* values, __half* row, int first, int width) {
+#pragma unroll
+  for (int i = 0; i < Part::kSize; ++i) {
+    if (Part::Column(first, i) < width) row[Part::Column(first, i)] = __float2half(values[i]);
+  }
+}
+
 struct WeightedSum {
   static MOED_HOST_DEVICE void Fix(CombineStage& stage, auto& fix) {
     FixCommonMap(stage.map, fix);
@@ -116,6 +124,8 @@ __global__ void __launch_bounds__(256, 4)
     const int column = first + p * Part::kRun;
     if (stage.x_dtype == DType::kF32) {
       Part::Store(sums.values[p], static_cast<float*>(stage.x) + start, column, stage.width);
+    } else if constexpr (std::is_same_v<T, float>) {
+      StoreF16<Part>(sums.values[p], static_cast<__half*>(stage.x) + start, column, stage.width);
     } else {
       Part::Store(sums.values[p], static_cast<T*>(stage.x) + start, column, stage.width);
     }

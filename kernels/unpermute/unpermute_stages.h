@@ -18,7 +18,7 @@ struct CombineStage : GatheredRows {
   FloatArray residual;
   FloatArray residual_weights;
   void* x = nullptr;
-  DType x_dtype = DType::kNone;
+  DType x_dtype = DType::kNone;  // the rows' or F32; or F16, for rows in F32
 };
 void RunOnCpu(const CombineStage& stage, ThreadPool* threads);
 void RunOnCuda(const CombineStage& stage, CudaQueue& queue);

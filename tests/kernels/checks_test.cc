@@ -40,6 +40,57 @@ Valid<Route> ValidRoute() { return {{.router = {.top_k = 2}}, {.logits = {kBF16,
 
 Valid<Plan> ValidPlan() { return {{{.num_experts = 8}}, {.ids = {kI32, {3, 2}}}}; }
 
+ExpertWeights ValidWeights(int64_t experts) {
+  return {{.values = {kBF16, {experts, 320, 64}}}, {.values = {kBF16, {experts, 64, 160}}}};
+}
+
+TEST(ChecksTest, Experts) {
+  const Valid<Experts> valid{{},
+                             {{kBF16, {3, 64}}, {kI32, {3, 2}}, {kF32, {3, 2}}, ValidWeights(4)}};
+  EXPECT_REFUSED("x", in.x.dtype = kF8E4M3);
+  EXPECT_REFUSED("ids", in.ids.shape[0] = 4);
+  EXPECT_REFUSED("weights", in.weights = {});
+  EXPECT_REFUSED("x_dtype", options.x_dtype = kF16);
+  EXPECT_REFUSED("activation", options.experts.activation = static_cast<ExpertActivation>(9));
+  EXPECT_REFUSED("limit", options.experts.limit = -1);
+  EXPECT_REFUSED("alpha", options.experts.alpha = NAN);
+  EXPECT_REFUSED("first_expert", options.experts.first_expert = kMaxExperts - 3);
+  EXPECT_REFUSED("interleaved", options.experts = {.activation = ExpertActivation::kReluSquared,
+                                                   .interleaved = true});
+  EXPECT_REFUSED("gate_up", options.experts.transposed = true);
+  EXPECT_REFUSED("gate_up", in.experts.gate_up.values.shape[1] = 321);
+  EXPECT_REFUSED("gate_up", in.experts.gate_up.values.dtype = kU8);
+  EXPECT_REFUSED("down", options.experts.activation = ExpertActivation::kReluSquared);
+  EXPECT_REFUSED("down", in.experts.down.values.shape[0] = 5);
+  EXPECT_REFUSED("down_bias", in.experts.down.bias = {kF32, {4, 160}});
+  EXPECT_REFUSED("down_scales", in.experts.down.scales = {kF32, {4, 1, 2}});
+  EXPECT_REFUSED("down_scales", in.experts.down.values = {kU8, {4, 64, 5, 16}});
+  EXPECT_REFUSED("gate_up_scales", in.experts.gate_up.values.dtype = kF8E4M3);
+  EXPECT_REFUSED("gate_up_scales",
+                 in.experts.gate_up = {{kF8E4M3, {4, 320, 64}}, {kF32, {4, 3, 1}}});
+}
+
+TEST(ChecksTest, Forward) {
+  const Valid<Forward> valid{
+      {.layer = {.router = {.top_k = 2}}},
+      {.x = {kBF16, {3, 64}},
+       .layer = {.gate = {kBF16, {4, 64}}, .experts = ValidWeights(4), .shared = ValidWeights(1)}}};
+  EXPECT_REFUSED("gate_up", in.x.shape[1] = 65);
+  EXPECT_REFUSED("gate", in.layer.gate.shape[0] = 5);
+  EXPECT_REFUSED("gate_bias", in.layer.gate_bias = {kF32, {5}});
+  EXPECT_REFUSED("score_bias", in.layer.score_bias = {kF32, {1, 4}});
+  EXPECT_REFUSED("ids", in.layer.gate = {});
+  EXPECT_REFUSED("ids", in.weights = {kF32, {3, 2}});
+  EXPECT_REFUSED("weights", in.ids = {kI32, {3, 2}});
+  EXPECT_REFUSED("first_expert", options.layer.experts.first_expert = 4);
+  EXPECT_REFUSED("router.top_k", options.layer.router.top_k = 5);
+  EXPECT_REFUSED("router.shared_experts", options.layer.router.shared_experts = 1);
+  EXPECT_REFUSED("router.zero_experts", options.layer.router.zero_experts = 1);
+  EXPECT_REFUSED("shared_gate_up", in.layer.shared = ValidWeights(2));
+  EXPECT_REFUSED("shared_gate_up", in.layer.shared.gate_up = {});
+  EXPECT_REFUSED("shared_gate", in.layer.shared_gate = {kF32, {64}});
+}
+
 TEST(ChecksTest, RouterOptions) {
   const Valid<Route> valid = ValidRoute();
   EXPECT_REFUSED("router.top_k", options.router.top_k = 0);

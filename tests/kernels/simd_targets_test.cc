@@ -1,4 +1,5 @@
 #include "hwy/targets.h"
+#include "moed/tests/kernels/harness/expert_cases.h"
 #include "moed/tests/kernels/harness/fixture.h"
 
 namespace moed::test {
@@ -19,6 +20,7 @@ TEST_P(SimdTargetsTest, EachMatches) {
     VerifyRounds(50, [](Random& random) { return RandomPermute(random, random.OneIn(2)); });
     VerifyRounds(60, [](Random& random) { return RandomUnpermute(random); });
     VerifyRounds(80, RandomQuantize);
+    VerifyRounds(60, RandomExpertsCall);
     VerifyRounds(40, [](Random& random) { return RandomRouteGradient(random); });
     VerifyRounds(20, RandomUnpermuteGradient);
   }

@@ -46,6 +46,12 @@ Answer Compute(const Unpermute::Options& options, const Unpermute::Inputs& input
 Answer Compute(const Quantize::Options& options, const Quantize::Inputs& inputs);
 Answer Compute(const SortChunks::Options& options, const SortChunks::Inputs& inputs);
 
+// In float64, with slack for the roundings that the kernels may make on values of about unit size.
+Answer Compute(const Experts::Options& options, const Experts::Inputs& inputs);
+// Only `x`, from given ids and weights. Check the kernel's own against GateLogits and pass them.
+Answer Compute(const Forward::Options& options, const Forward::Inputs& inputs);
+HostTensor GateLogits(const Forward::Inputs& inputs);
+
 Answer Compute(const RouteGradient::Options& options, const RouteGradient::Inputs& inputs);
 Answer Compute(const PermuteGradient::Options& options, const PermuteGradient::Inputs& inputs);
 Answer Compute(const UnpermuteGradient::Options& options, const UnpermuteGradient::Inputs& inputs);

@@ -6,7 +6,6 @@ namespace moed::internal {
 namespace {
 
 constexpr size_t kSharedBytesWithoutOptIn = 47 << 10;  // leaves room for a kernel's static share
-constexpr int kSharedBytesEverywhere = 98 << 10;
 
 // Of the current device; 0 where there is none.
 int MajorCapability() {

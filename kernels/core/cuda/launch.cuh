@@ -8,6 +8,9 @@
 
 namespace moed::internal {
 
+// The dynamic shared memory that a block can have on every supported GPU.
+constexpr int kSharedBytesEverywhere = 98 << 10;
+
 struct Grid {
   int64_t blocks = 1;
   int threads = 128;

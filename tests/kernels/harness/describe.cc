@@ -25,6 +25,9 @@ std::string Text(Scaling v) { return Choice(v, {"per_group", "per_row", "static"
 std::string Text(ScaleLayout v) { return Choice(v, {"row_major", "transposed", "ue8m0"}); }
 std::string Text(Activation v) { return Choice(v, {"none", "silu_mul"}); }
 std::string Text(UnusedRows v) { return Choice(v, {"zero", "unwritten", "trimmed"}); }
+std::string Text(ExpertActivation v) {
+  return Choice(v, {"silu", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"});
+}
 std::string Text(Wanted v) { return Choice(v, {"all", "default", "random"}); }
 
 template <class Value>
@@ -64,6 +67,12 @@ std::string Text(const RowOptions& options) {
                       options.quantization ? Text(*options.quantization) : "");
 }
 
+std::string Text(const ExpertOptions& options) {
+  return absl::StrCat(" {", MOED_FIELD(activation), MOED_FIELD(limit), MOED_FIELD(alpha),
+                      MOED_FIELD(interleaved), MOED_FIELD(transposed), MOED_FIELD(weigh_input),
+                      MOED_FIELD(first_expert), " }");
+}
+
 }  // namespace
 
 std::string Describe(const Tensors& tensors) {
@@ -98,6 +107,15 @@ std::string Describe(const Quantize::Options& options) { return Text(options.qua
 std::string Describe(const Dispatch::Options& options) {
   return Describe(static_cast<const Route::Options&>(options)) +
          Text(static_cast<const RowOptions&>(options));
+}
+
+std::string Describe(const Experts::Options& options) {
+  return Text(options.experts) + MOED_FIELD(x_dtype);
+}
+
+std::string Describe(const Forward::Options& options) {
+  return absl::StrCat(Text(options.layer.router), Text(options.layer.experts),
+                      Text(options.layer.shared), MOED_FIELD(routed_only), MOED_FIELD(x_dtype));
 }
 
 std::string Describe(const RouteGradient::Options& options) { return Text(options.router); }

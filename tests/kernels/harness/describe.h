@@ -16,6 +16,8 @@ std::string Describe(const Permute::Options& options);
 std::string Describe(const Unpermute::Options& options);
 std::string Describe(const Quantize::Options& options);
 std::string Describe(const Dispatch::Options& options);
+std::string Describe(const Experts::Options& options);
+std::string Describe(const Forward::Options& options);
 std::string Describe(const RouteGradient::Options& options);
 std::string Describe(const PermuteGradient::Options& options);
 inline std::string Describe(const SortChunks::Options&) { return ""; }

@@ -67,6 +67,23 @@ absl::StatusOr<reference::Selection> CheckedSelection(Device& device, const Rout
   return selection;
 }
 
+absl::StatusOr<Answer> AnswerOfForward(Device& device, const Case<Forward>& call) {
+  Forward::Inputs inputs = call.inputs();
+  if (inputs.ids) return reference::Compute(call.options, inputs);
+  MOED_ASSIGN_OR_RETURN(const Result chosen, Execute(device, call, {}));
+  const HostTensor logits = reference::GateLogits(inputs);
+  const Route::Inputs route{.logits = logits.view(),
+                            .bias = inputs.layer.score_bias,
+                            .expert_scales = inputs.layer.expert_scales};
+  MOED_RETURN_IF_ERROR(reference::CheckSelection(call.options.layer.router, route,
+                                                 {chosen["ids"], chosen["weights"]}));
+  inputs.ids = chosen["ids"].view();
+  inputs.weights = chosen["weights"].view();
+  Answer answer = reference::Compute(call.options, inputs);
+  for (const char* name : {"ids", "weights"}) answer.tensors[name] = chosen[name];
+  return answer;
+}
+
 template <class Op>
 absl::Status CompareWithReference(Device& device, const Case<Op>& call, const Staging& staging,
                                   const Result& got) {
@@ -77,6 +94,8 @@ absl::Status CompareWithReference(Device& device, const Case<Op>& call, const St
     want = reference::Compute(call.options, call.inputs(), selection);
     HostTensor& load = want.tensors.at("expert_load");
     for (int64_t e = 0; e < load.size(); ++e) load.Set(e, load[e] * staging.launches);
+  } else if constexpr (std::is_same_v<Op, Forward>) {
+    MOED_ASSIGN_OR_RETURN(want, AnswerOfForward(device, call));
   } else {
     want = reference::Compute(call.options, call.inputs());
   }
@@ -142,6 +161,8 @@ MOED_INSTANTIATE(Unpermute);
 MOED_INSTANTIATE(Quantize);
 MOED_INSTANTIATE(Dispatch);
 MOED_INSTANTIATE(SortChunks);
+MOED_INSTANTIATE(Experts);
+MOED_INSTANTIATE(Forward);
 MOED_INSTANTIATE(RouteGradient);
 MOED_INSTANTIATE(PermuteGradient);
 MOED_INSTANTIATE(UnpermuteGradient);

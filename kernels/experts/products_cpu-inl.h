@@ -1,0 +1,177 @@
+// Multiplies a few tokens by a run of one expert's outputs. A sum takes its terms in the same order
+// however many tokens and outputs are computed beside it.
+#if defined(MOED_PRODUCTS_CPU_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOED_PRODUCTS_CPU_INL_H_
+#undef MOED_PRODUCTS_CPU_INL_H_
+#else
+#define MOED_PRODUCTS_CPU_INL_H_
+#endif
+
+#include "moed/kernels/core/cpu/scratch.h"
+#include "moed/kernels/experts/weight_rows_cpu-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace moed::internal::HWY_NAMESPACE {
+
+// The sums of a block, its decoded weights and a token's values all stay in registers.
+constexpr int kBlockOutputs = kLanes == 16 ? 4 : 2;
+constexpr int kBlockTokens = 4;
+
+struct Products {
+  const Matrices& matrices;
+  int expert;
+  int first_output;
+  int outputs;
+  // F32 rows in the order of the format's Decode, with zeros up to a whole step.
+  const float* tokens;
+  int64_t token_pitch;
+  int token_count;
+  // A row for each token, with room for `outputs` rounded up to a vector and to a block.
+  float* sums;
+  int64_t sum_pitch;
+};
+
+struct WeightRow {
+  const std::byte* values;
+  const void* scales;
+};
+
+// `ahead` is how many bytes past each load to prefetch.
+template <class Format, int kTokens>
+HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead,
+                                const float* tokens, int64_t token_pitch, float* to,
+                                int64_t sum_pitch) {
+  constexpr int kStepBytes = kStepValues * Format::kBits / 8;
+  Floats sums[kBlockOutputs][kTokens];
+  for (auto& of_row : sums) {
+    for (Floats& sum : of_row) sum = hn::Zero(kFloats);
+  }
+  const auto add_step = [&](const Pair* weights, int input) HWY_ATTR {
+#pragma GCC unroll 4
+    for (int t = 0; t < kTokens; ++t) {
+      const Floats even = hn::Load(kFloats, tokens + t * token_pitch + input);
+      const Floats odd = hn::Load(kFloats, tokens + t * token_pitch + input + kLanes);
+#pragma GCC unroll 4
+      for (int r = 0; r < kBlockOutputs; ++r) {
+        sums[r][t] = hn::MulAdd(weights[r].odd, odd, hn::MulAdd(weights[r].even, even, sums[r][t]));
+      }
+    }
+  };
+  Pair weights[kBlockOutputs];
+  int input = 0;
+  int64_t at = 0;
+  for (; input + kStepValues <= inputs; input += kStepValues, at += kStepBytes) {
+#pragma GCC unroll 4
+    for (int r = 0; r < kBlockOutputs; ++r) {
+      for (int line = 0; line < kStepBytes; line += kCacheLine) {
+        __builtin_prefetch(rows[r].values + at + line + ahead, 0, 2);
+      }
+      weights[r] = Format::Decode(rows[r].values + at, rows[r].scales, input);
+    }
+    add_step(weights, input);
+  }
+  if (input < inputs) {
+#pragma GCC unroll 4
+    for (int r = 0; r < kBlockOutputs; ++r) {
+      HWY_ALIGN std::byte padded[kStepBytes] = {};
+      std::memcpy(padded, rows[r].values + at, (inputs - input) * size_t{Format::kBits} / 8);
+      weights[r] = Format::Decode(padded, rows[r].scales, input);
+    }
+    add_step(weights, input);
+  }
+#pragma GCC unroll 4
+  for (int t = 0; t < kTokens; ++t) {
+#pragma GCC unroll 4
+    for (int r = 0; r < kBlockOutputs; ++r) {
+      to[t * sum_pitch + r] = hn::GetLane(hn::SumOfLanes(kFloats, sums[r][t]));
+    }
+  }
+}
+
+// For matrices [E, out, in]. A block's weights come from memory for the first tokens, while the
+// next block's are prefetched, and from the cache for the others.
+template <class Format>
+void MultiplyRows(const Products& job) {
+  using Block = decltype(&MultiplyBlock<Format, 1>);
+  static constexpr Block kBlocks[kBlockTokens] = {
+      MultiplyBlock<Format, 1>, MultiplyBlock<Format, 2>, MultiplyBlock<Format, 3>,
+      MultiplyBlock<Format, 4>};
+  const Matrices& matrices = job.matrices;
+  const int64_t row_bytes = int64_t{matrices.inputs} * Format::kBits / 8;
+  const auto* values = static_cast<const std::byte*>(matrices.values) +
+                       int64_t{job.expert} * matrices.outputs * row_bytes;
+  for (int done = 0; done < job.outputs; done += kBlockOutputs) {
+    WeightRow rows[kBlockOutputs];
+    for (int r = 0; r < kBlockOutputs; ++r) {
+      const int output = job.first_output + std::min(done + r, job.outputs - 1);
+      rows[r] = {values + output * row_bytes, Format::ScalesOf(matrices, job.expert, output)};
+    }
+    const int64_t ahead = done + 2 * kBlockOutputs <= job.outputs ? kBlockOutputs * row_bytes : 0;
+    for (int token = 0; token < job.token_count; token += kBlockTokens) {
+      kBlocks[std::min(kBlockTokens, job.token_count - token) - 1](
+          rows, matrices.inputs, ahead, job.tokens + token * job.token_pitch, job.token_pitch,
+          job.sums + token * job.sum_pitch + done, job.sum_pitch);
+    }
+  }
+}
+
+template <DType kType, int kInputs>
+HWY_INLINE void AddInputs(const Products& job, int input) {
+  const Matrices& matrices = job.matrices;
+  const int64_t first =
+      (int64_t{job.expert} * matrices.inputs + input) * matrices.outputs + job.first_output;
+  for (int done = 0; done < job.outputs; done += kLanes) {
+    Floats weights[kInputs];
+#pragma GCC unroll 8
+    for (int i = 0; i < kInputs; ++i) {
+      const int64_t at = first + int64_t{i} * matrices.outputs + done;
+      weights[i] = done + kLanes <= job.outputs
+                       ? LoadFloats<kType>(matrices.values, at)
+                       : LoadLastFloats<kType>(matrices.values, at, job.outputs - done);
+    }
+    for (int token = 0; token < job.token_count; ++token) {
+      const float* values = job.tokens + token * job.token_pitch + input;
+      float* to = job.sums + token * job.sum_pitch + done;
+      Floats sum = input == 0 ? hn::Zero(kFloats) : hn::LoadU(kFloats, to);
+#pragma GCC unroll 8
+      for (int i = 0; i < kInputs; ++i) sum = hn::MulAdd(weights[i], Splat(values[i]), sum);
+      hn::StoreU(sum, kFloats, to);
+    }
+  }
+}
+
+// For matrices [E, in, out], and tokens in their own order.
+template <DType kType>
+void MultiplyColumns(const Products& job) {
+  constexpr int kInputsAtOnce = 8;
+  int input = 0;
+  for (; input + kInputsAtOnce <= job.matrices.inputs; input += kInputsAtOnce) {
+    AddInputs<kType, kInputsAtOnce>(job, input);
+  }
+  for (; input < job.matrices.inputs; ++input) AddInputs<kType, 1>(job, input);
+}
+
+struct Multiplier {
+  void (*multiply)(const Products&);
+  bool unzipped;
+};
+
+template <class Format>
+constexpr Multiplier kRowMultiplier{MultiplyRows<Format>, Format::kUnzipped};
+
+template <DType kType>
+Multiplier FloatMultiplier(bool transposed) {
+  return transposed ? Multiplier{MultiplyColumns<kType>, false}
+                    : kRowMultiplier<FloatFormat<kType>>;
+}
+
+inline Multiplier MultiplierOf(const Matrices& matrices) {
+  if (matrices.dtype == DType::kF8E4M3) return kRowMultiplier<Fp8Format>;
+  if (matrices.dtype == DType::kU8) return kRowMultiplier<Mxfp4Format>;
+  return MOED_FOR_FLOAT_TYPE(matrices.dtype, FloatMultiplier, matrices.transposed);
+}
+
+}  // namespace moed::internal::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

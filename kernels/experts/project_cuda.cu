@@ -1,0 +1,67 @@
+#include <algorithm>
+
+#include "moed/kernels/experts/project_kernel.cuh"
+
+namespace moed::internal {
+namespace {
+
+// A thread splits two neighbouring values.
+__global__ void SplitKernel(const __grid_constant__ SplitStage stage) {
+  const int row_pairs = stage.PlanePitch() / 2;
+  const int64_t row = GridThread() / row_pairs;
+  const int pair = static_cast<int>(GridThread() % row_pairs);
+  AwaitPreviousKernel();
+  if (row >= stage.rows) return;
+  const FloatArray values{stage.values, stage.dtype};
+  const auto value = [&](int column) {
+    return column < stage.width ? values[row * stage.width + column] : 0.0F;
+  };
+  uint32_t* to = reinterpret_cast<uint32_t*>(stage.planes) + row * Operand::kPlanes * row_pairs;
+  SplitPair(value(2 * pair), value(2 * pair + 1), to[pair], to[row_pairs + pair]);
+}
+
+template <class Format>
+void Project(const ProjectStage& stage, CudaQueue& queue) {
+  constexpr int kBits = Format::kBits;
+  constexpr int kWide = kBits == 32 ? 1 : 2;
+  using Few = Tiling<Format, 64, 16, 4, 1, kBits == 4 ? 8 : 2 * kWide, 4>;
+  using Some = Tiling < Format, 128, 32, 4, 1, kBits<16 ? 4 : kWide, kBits == 8 ? 3 : 4>;
+  using Many = Tiling<Format, 128, 64, 4, 1, kWide, 4>;
+  using Most = Tiling < Format, 128, 128, 2, 2, kWide, kBits<16 ? 4 - (kBits == 8) : 3>;
+  const int64_t input_rows = int64_t{stage.rows} * PlanesOf(stage);
+  const int64_t mean = input_rows / std::min(stage.matrices.experts, stage.rows);
+  // The most input rows in a tile that leave a block for each SM of a large GPU.
+  const int64_t filling = input_rows * CeilDiv(stage.matrices.outputs, 128) / 128;
+  int choice = mean <= 12 || filling < 32    ? 0
+               : mean <= 24 || filling < 64  ? 1
+               : mean <= 56 || filling < 128 ? 2
+                                             : 3;
+  if (choice == 0) return LaunchProject<Few>(stage, queue);
+  if (choice == 1) return LaunchProject<Some>(stage, queue);
+  if (choice == 2) return LaunchProject<Many>(stage, queue);
+  LaunchProject<Most>(stage, queue);
+}
+
+}  // namespace
+
+void RunOnCuda(const SplitStage& stage, CudaQueue& queue) {
+  const int64_t pairs = int64_t{stage.rows} * stage.PlanePitch() / 2;
+  Launch(queue, SplitKernel, {CeilDiv(pairs, 256), 256}, stage);
+}
+
+void RunOnCuda(const ProjectStage& stage, CudaQueue& queue) {
+  switch (stage.matrices.dtype) {
+    case DType::kBF16:
+      return Project<Bf16Weights>(stage, queue);
+    case DType::kF16:
+      return Project<F16Weights>(stage, queue);
+    case DType::kF32:
+      return Project<F32Weights>(stage, queue);
+    case DType::kF8E4M3:
+      return Project<Fp8Weights>(stage, queue);
+    default:
+      return Project<Mxfp4Weights>(stage, queue);
+  }
+}
+
+}  // namespace moed::internal

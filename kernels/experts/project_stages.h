@@ -1,0 +1,102 @@
+#pragma once
+
+#include "moed/kernels/core/stage.h"
+#include "moed/kernels/experts/expert_options.h"
+
+namespace moed::internal {
+
+constexpr int kFp8Block = 128;   // rows and columns that share a scale
+constexpr int kMxfp4Block = 32;  // values of a row that share a scale
+
+// The rows that a projection multiplies.
+struct Operand {
+  // Two BF16 values whose sum is the value to 16 bits let tensor cores multiply F16 and F32 rows.
+  static constexpr int kPlanes = 2;
+  MOED_HOST_DEVICE int PlanePitch() const { return RoundUp(width, 8); }
+
+  const void* values = nullptr;
+  DType dtype = DType::kNone;
+  int rows = 0;
+  int width = 0;
+  uint16_t* planes = nullptr;  // [rows, kPlanes, PlanePitch()] unless dtype is BF16; the GPU's
+};
+
+// Fills an operand's planes.
+struct SplitStage : Operand {};
+inline void RunOnCpu(const SplitStage& /*stage*/, ThreadPool* /*threads*/) {}
+void RunOnCuda(const SplitStage& stage, CudaQueue& queue);
+
+// ExpertMatrices, checked.
+struct Matrices {
+  const void* values = nullptr;
+  DType dtype = DType::kNone;  // kU8 is MXFP4
+  const void* scales = nullptr;
+  FloatArray bias;
+  int experts = 1;
+  int outputs = 0;
+  int inputs = 0;
+  bool transposed = false;
+  int halves = 1;  // 2 when all the gate's outputs come first, and then all of up's
+
+  // Which row of `scales` an FP8 matrix's row uses.
+  MOED_HOST_DEVICE int64_t Fp8ScaleRow(int expert, int output) const {
+    const int half_outputs = outputs / halves;
+    const int half = output >= half_outputs ? 1 : 0;
+    return (int64_t{expert} * halves + half) * CeilDiv(half_outputs, kFp8Block) +
+           (output - half * half_outputs) / kFp8Block;
+  }
+};
+
+// Consecutive rows of one expert, which a thread or a block multiplies together.
+struct RowGroup {
+  int expert = 0;
+  int first_row = 0;
+  int rows = 0;
+};
+
+// What becomes of a product once its bias is added.
+enum class Finish : uint8_t { kNone, kSigmoid, kActivation };
+
+// Multiplies each row by the matrix of its expert. Each sum takes its terms in an order that
+// depends only on the device and the matrices' shape.
+struct ProjectStage {
+  MOED_HOST_DEVICE bool gated() const { return finish == Finish::kActivation && options.gated(); }
+  MOED_HOST_DEVICE int width() const { return gated() ? matrices.outputs / 2 : matrices.outputs; }
+
+  // The matrix row behind a column of `target`: for `half` 0 its g, and for 1 its u.
+  MOED_HOST_DEVICE int OutputOf(int column, int half) const {
+    if (!gated()) return column;
+    return options.interleaved ? 2 * column + half : half * width() + column;
+  }
+
+  MOED_HOST_DEVICE float Bias(int expert, int column, int half) const {
+    if (!matrices.bias) return 0;
+    return matrices.bias[int64_t{expert} * matrices.outputs + OutputOf(column, half)];
+  }
+
+  MOED_HOST_DEVICE int FirstRow(int expert) const {
+    return offsets == nullptr ? expert * rows : offsets[expert];
+  }
+  MOED_HOST_DEVICE int SourceRow(int row) const {
+    return row_tokens == nullptr ? row : row_tokens[row];
+  }
+  MOED_HOST_DEVICE float InputWeight(int row) const {
+    return slot_weights ? slot_weights[row_slots[row]] : 1;
+  }
+
+  Matrices matrices;
+  Operand source;
+  int rows = 0;                         // the most that the experts can have together
+  const int32_t* offsets = nullptr;     // [experts + 1]; null when one expert has all the rows
+  const int32_t* row_tokens = nullptr;  // null when each row reads its own row of `source`
+  FloatArray slot_weights;              // optional; multiplies a row's input
+  const int32_t* row_slots = nullptr;   // with slot_weights
+  Finish finish = Finish::kNone;
+  ExpertOptions options;
+  void* target = nullptr;  // [rows, width()], aligned to 16 bytes; rows of no expert are unwritten
+  DType target_dtype = DType::kF32;  // or BF16
+};
+void RunOnCpu(const ProjectStage& stage, ThreadPool* threads);
+void RunOnCuda(const ProjectStage& stage, CudaQueue& queue);
+
+}  // namespace moed::internal

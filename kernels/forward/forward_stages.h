@@ -1,0 +1,40 @@
+#pragma once
+
+#include "moed/kernels/experts/project_stages.h"
+
+namespace moed::internal {
+
+// A projection of all tokens by one short float matrix, into F32. A batch of up to
+// Forward::kMaxInvariantTokens is multiplied in F32 on either device.
+struct GateStage {
+  ProjectStage project;
+};
+inline void RunOnCpu(const GateStage& stage, ThreadPool* threads) {
+  RunOnCpu(stage.project, threads);
+}
+void RunOnCuda(const GateStage& stage, CudaQueue& queue);
+
+// For each token, the sum in slot order of the weights of its zero experts.
+struct ZeroWeightsStage {
+  MOED_HOST_DEVICE void Sum(int64_t token) const {
+    float sum = 0;
+    for (int64_t slot = token * slots_per_token; slot < (token + 1) * slots_per_token; ++slot) {
+      if (ids[slot] >= first_id && ids[slot] < end_id) sum += weights[slot];
+    }
+    sums[token] = sum;
+  }
+
+  IndexArray ids;
+  FloatArray weights;
+  int tokens = 0;
+  int slots_per_token = 0;
+  int first_id = 0;
+  int end_id = 0;
+  float* sums = nullptr;
+};
+inline void RunOnCpu(const ZeroWeightsStage& stage, ThreadPool* /*threads*/) {
+  for (int token = 0; token < stage.tokens; ++token) stage.Sum(token);
+}
+void RunOnCuda(const ZeroWeightsStage& stage, CudaQueue& queue);
+
+}  // namespace moed::internal

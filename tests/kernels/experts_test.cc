@@ -1,0 +1,196 @@
+#include <sys/mman.h>
+
+#include <cmath>
+
+#include "moed/tests/kernels/harness/expert_cases.h"
+#include "moed/tests/kernels/harness/fixture.h"
+
+namespace moed::test {
+namespace {
+
+MOED_DEVICE_SUITE(ExpertsTest);
+
+void KeepTokens(Tensors& in, int first, int count) {
+  for (const char* name : {"x", "ids", "weights"}) in[name] = in[name].Rows(first, count);
+}
+
+double RelativeError(const HostTensor& got, const HostTensor& want) {
+  double error = 0;
+  double size = 0;
+  for (int64_t i = 0; i < want.size(); ++i) {
+    error += std::pow(got[i] - want[i], 2);
+    size += std::pow(want[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+// One expert of one value: g = gate * x, u = up * x, and the answer is the activation's.
+Case<Experts> Scalar(const ExpertOptions& options, const HostTensor& x, const Values& gate_up) {
+  const int64_t tokens = x.size();
+  return {{options},
+          {{"x", x},
+           {"ids", HostTensor(DType::kI32, {tokens, 1})},
+           {"weights", HostTensor::Filled(DType::kF32, {tokens, 1}, 1)},
+           {"gate_up", F32({1, std::ssize(gate_up), 1}, gate_up)},
+           {"down", F32({1, 1, 1}, {1})}}};
+}
+
+TEST_P(ExpertsTest, Matches) { VerifyRounds(400, RandomExpertsCall); }
+
+// Worked out by hand, with g = x and u = -2 x.
+TEST_P(ExpertsTest, EachActivationHasItsKnownValues) {
+  using enum ExpertActivation;
+  const auto holds = [&](ExpertActivation activation, float limit, const Values& want) {
+    const Case<Experts> call = Scalar({activation, limit}, F32({2, 1}, {-1, 3}), {1, -2});
+    return Holds(Get(call)["x"], want, 3e-4);
+  };
+  EXPECT_TRUE(holds(kSilu, 0, {-0.53788, -17.14633}));
+  EXPECT_TRUE(holds(kSilu, 2, {-0.53788, -3.52319}));
+  EXPECT_TRUE(holds(kSwigluOai, 2, {-0.46261, -1.93566}));
+  EXPECT_TRUE(holds(kCappedSilu, 2, {-0.53788, -4}));
+  EXPECT_TRUE(holds(kGelu, 0, {-0.31731, -17.97570}));
+  EXPECT_TRUE(holds(kGeluTanh, 0, {-0.31762, -17.97818}));
+  EXPECT_TRUE(Holds(Get(Scalar({kReluSquared}, F32({2, 1}, {-1, 3}), {-2}))["x"], {4, 0}));
+}
+
+TEST_P(ExpertsTest, AnInnerValueMayExceedF16) {
+  Case<Experts> call = Scalar({}, HostTensor::Of(DType::kF16, {1, 1}, {512}), {1, 1});
+  call.in["gate_up"] = HostTensor::Of(DType::kF16, {1, 2, 1}, {1, 1});
+  call.in["down"] = HostTensor::Of(DType::kF16, {1, 1, 1}, {0x1p-10});
+  EXPECT_TRUE(Holds(Get(call)["x"], {256}));
+}
+
+// Padding any of these to whole blocks would move the start of up, or its scales.
+TEST_P(ExpertsTest, IsWithinItsToleranceWhereBlocksDoNotDivideTheInnerWidth) {
+  Random random(1);
+  for (const DType format : {DType::kBF16, DType::kF8E4M3, DType::kU8}) {
+    for (const int inner : {320, 384, 640}) {
+      Case<Experts> call = MakeExperts(random, format, DType::kBF16, {5, 2, 2, 288, inner});
+      if (format == DType::kF8E4M3) {
+        for (const char* name : {"gate_up_scales", "down_scales"}) {
+          HostTensor& scales = call.in[name];
+          for (int64_t i = 0; i < scales.size(); ++i)
+            scales.Set(i, scales[i] * random.Real(0.1, 3));
+        }
+      }
+      const HostTensor got = Get(call)["x"];
+      call.options.x_dtype = DType::kF32;
+      EXPECT_LT(RelativeError(got, reference::Compute(call.options, call.inputs())["x"]), 1e-2)
+          << NameOf(format) << " " << inner;
+    }
+  }
+}
+
+TEST_P(ExpertsTest, MatchesWhereRowsJustPassATile) {
+  Random random(2);
+  for (const int tokens : {8, 9, 16, 17, 33, 65, 128, 129, 257}) {
+    for (const DType dtype : {DType::kBF16, DType::kF32}) {
+      EXPECT_TRUE(Matches(MakeExperts(random, DType::kBF16, dtype, {tokens, 1, 1, 40, 72})));
+    }
+  }
+}
+
+TEST_P(ExpertsTest, AnExpertMayHaveMoreRowsThanThereAreTokens) {
+  Random random(3);
+  Case<Experts> call = MakeExperts(random, DType::kBF16, DType::kBF16, {50, 6, 20, 64, 32});
+  call.in["ids"] = HostTensor::Filled(DType::kI32, {50, 6}, 19);
+  EXPECT_TRUE(Matches(call));
+}
+
+// On the GPU these batches take each of the tilings in turn, from the largest.
+TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
+  Random random(4);
+  for (const DType format : kWeightFormats) {
+    for (const DType dtype : {DType::kBF16, DType::kF32}) {
+      const int tokens = dtype == DType::kBF16 ? 1100 : 550;
+      Case<Experts> call =
+          MakeExperts(random, format, dtype, {tokens, 8, 64, 160, 96}, {}, Load::kSkewed);
+      HostTensor earlier = Get(call)["x"];
+      for (const int fewer : {tokens * 2 / 5, tokens / 6, tokens / 20, 1}) {
+        KeepTokens(call.in, 1, fewer);
+        const HostTensor got = Get(call)["x"];
+        EXPECT_TRUE(got == earlier.Rows(1, fewer)) << NameOf(format) << " " << fewer;
+        earlier = got;
+      }
+      EXPECT_TRUE(Matches(call));
+    }
+  }
+}
+
+TEST_P(ExpertsTest, ATokenThatIsNotFiniteSpoilsOnlyItself) {
+  Random random(5);
+  for (const DType format : kWeightFormats) {
+    const int hidden = format == DType::kU8 ? 96 : 77;
+    for (const DType dtype : {DType::kBF16, DType::kF16}) {
+      Case<Experts> call = MakeExperts(random, format, dtype, {4, 2, 2, hidden, 32}, {.limit = 7});
+      const HostTensor clean = Get(call)["x"];
+      call.in["x"].Set(hidden, NAN);
+      call.in["x"].Set(3 * hidden - 1, INFINITY);
+      const HostTensor got = Get(call)["x"];
+      EXPECT_TRUE(got.Rows(0, 1) == clean.Rows(0, 1) && got.Rows(3, 1) == clean.Rows(3, 1));
+      EXPECT_TRUE(std::isnan(got[hidden + 5])) << NameOf(format);
+    }
+  }
+}
+
+TEST_P(ExpertsTest, LargeBatchesNeedScratchOnlyForTheirSlots) {
+  Random random(6);
+  const Case<Experts> call = MakeExperts(random, DType::kBF16, DType::kBF16, {32000, 2, 384, 8, 8});
+  EXPECT_TRUE(Matches(call));
+  const Experts::Outputs outputs = *Experts::Describe(call.options, call.inputs());
+  EXPECT_LT(*WorkspaceBytes<Experts>(call.options, call.inputs(), outputs), 32000 * 384 / 4);
+}
+
+TEST_P(ExpertsTest, LargeBatchesHaveMoreTilesThanAGridHasRows) {
+  if (GetParam() == DeviceKind::kCpu) GTEST_SKIP() << "only a GPU has a grid";
+  constexpr int kTokens = 540'000;  // of 8 slots, where a tile has up to 64 F32 rows
+  Random random(7);
+  Case<Experts> call = MakeExperts(random, DType::kBF16, DType::kF32, {kTokens, 8, 16, 8, 8});
+  const HostTensor whole = Get(call)["x"];
+  KeepTokens(call.in, kTokens - 100, 100);
+  EXPECT_TRUE(Matches(call));
+  EXPECT_TRUE(Get(call)["x"] == whole.Rows(kTokens - 100, 100));
+}
+
+// Only the last expert's weights are written, so the CPU touches few pages.
+TEST_P(ExpertsTest, LargeStacksReachTheirLastExpert) {
+  constexpr int kExperts = 4096;
+  constexpr size_t kBytes = size_t{13} << 30;
+  const bool on_cpu = GetParam() == DeviceKind::kCpu;
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  const std::shared_ptr<void> mapping(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, kFlags, -1, 0),
+                                      [](void* start) { munmap(start, kBytes); });
+  ASSERT_NE(mapping.get(), MAP_FAILED);
+  Random random(8);
+  for (const DType format : {DType::kBF16, DType::kF8E4M3, DType::kU8}) {
+    Case<Experts> call = MakeExperts(random, format, DType::kBF16, {2, 1, 1, 1056, 512});
+    HostTensor want = Get(call)["x"];
+    char* next = on_cpu ? static_cast<char*>(mapping.get()) : device().Arena(kBytes);
+    if (next == nullptr) GTEST_SKIP() << "the device has less than 13 GiB free";
+    const auto take = [&](int64_t bytes) {
+      return std::exchange(next, next + RoundUp(bytes, 256));
+    };
+    call.in["ids"] = HostTensor::Filled(DType::kI32, {2, 1}, kExperts - 1);
+    Experts::Inputs inputs = call.inputs();
+    Experts::Inputs::Visit(inputs, [&](auto, Tensor& tensor, Role role) {
+      if (!tensor) return;
+      const Tensor host = tensor;
+      if (Has(role, Role::kResident)) tensor.shape[0] = kExperts;
+      tensor.data = take(tensor.bytes());
+      char* last = tensor.as<char>() + tensor.bytes() - host.bytes();
+      EXPECT_TRUE(Ok(device().Copy(last, host.data, host.bytes())));
+    });
+    const Experts::Outputs outputs{{take(want.view().bytes()), want.dtype(), want.shape()}};
+    ASSERT_TRUE(Ok(device().Execute(Mode::kIndirect, [&](Context context) {
+      context.workspace_bytes = *WorkspaceBytes<Experts>(call.options, inputs, outputs);
+      context.workspace = next;
+      return moed::Run<Experts>(call.options, inputs, outputs, context);
+    })));
+    HostTensor got(want.dtype(), want.shape());
+    ASSERT_TRUE(Ok(device().Copy(got.bytes().data(), outputs.x.data, outputs.x.bytes())));
+    EXPECT_TRUE(got == want) << NameOf(format);
+  }
+}
+
+}  // namespace
+}  // namespace moed::test

@@ -1,0 +1,36 @@
+// Expert layers drawn at random. Their tokens and inner values are of about unit size.
+#pragma once
+
+#include <string>
+
+#include "moed/tests/kernels/harness/execute.h"
+
+namespace moed::test {
+
+// kU8 stands for MXFP4.
+constexpr DType kWeightFormats[] = {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3,
+                                    DType::kU8};
+
+struct LayerSizes {
+  int tokens;
+  int top_k;
+  int experts;
+  int hidden;
+  int inner;
+};
+
+// Adds gate_up and down, with any scales, under names that start with `prefix`. Neighbouring scales
+// differ by up to 16 times, and leave each weight exact in BF16.
+void AddExpertWeights(Random& random, const std::string& prefix, DType format,
+                      const ExpertOptions& options, const LayerSizes& sizes, Tensors& in);
+
+Case<Experts> MakeExperts(Random& random, DType format, DType dtype, const LayerSizes& sizes,
+                          const ExpertOptions& options = {}, Load load = Load::kEven);
+// Its gate's logits are exact in F32, in any order of summation.
+Case<Forward> MakeForward(Random& random, DType format, DType dtype, const LayerSizes& sizes,
+                          const LayerOptions& options);
+
+Case<Experts> RandomExpertsCall(Random& random);
+Case<Forward> RandomForward(Random& random);
+
+}  // namespace moed::test
