@@ -1,7 +1,10 @@
 // What Checkpoint::Read makes of each way to store experts.
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <fstream>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "moed/tests/models/draft.h"
@@ -88,6 +91,41 @@ TEST(Layout, SquareStacksFollowTheFamilyAndNotTheShape) {
 TEST(Layout, AMatrixMayTakeSeveralPieces) {
   ExpectStacksLoad({"qwen3_moe", "mlp", "gate", false}, 1, 1030, 1100, "F32");
   ExpectStacksLoad({"qwen3_vl_moe_text", "mlp", "gate", true}, 1, 1030, 1100, "F32");
+}
+
+// The file is one hole but for its last bytes, which must end the last expert.
+TEST(Layout, AStackMayHaveOver2To31Weights) {
+  constexpr uint64_t kExperts = 65, kHidden = 4096, kInner = 4096;
+  nlohmann::json header;
+  uint64_t end = 0;
+  const auto add = [&](const std::string& name, const char* dtype, const Shape& shape) {
+    const uint64_t begin = std::exchange(end, end + Tensor(DTypeNamed(dtype), shape).bytes());
+    header["layers.0.mlp." + name] = {{"dtype", dtype},
+                                      {"shape", std::vector(shape.begin(), shape.end())},
+                                      {"data_offsets", {begin, end}}};
+  };
+  add("gate.weight", "BF16", {kExperts, kHidden});
+  add("experts.down_proj_scale_inv", "F32", {kExperts, kHidden / 128, kInner / 128});
+  add("experts.gate_up_proj_scale_inv", "F32", {kExperts, 2 * kInner / 128, kHidden / 128});
+  add("experts.down_proj", "F8_E4M3", {kExperts, kHidden, kInner});
+  add("experts.gate_up_proj", "F8_E4M3", {kExperts, 2 * kInner, kHidden});
+  const Folder folder;
+  OneLayer("qwen3_moe", kExperts, kHidden, kInner).Save(folder);
+  const std::string path = folder.Write("model.safetensors", SafetensorsBytes(header.dump(), ""));
+  std::filesystem::resize_file(path, std::filesystem::file_size(path) + end - 1);
+  std::ofstream(path, std::ios::app) << '!';
+
+  const Checkpoint checkpoint = Value(Checkpoint::Open(folder.Path("")));
+  const CheckpointLayer layer = Value(checkpoint.Layer(0));
+  std::atomic<size_t> marked_end = 0;
+  const auto watch = [&](size_t /*position*/, size_t offset, std::span<const std::byte> bytes) {
+    if (bytes.back() == std::byte{'!'}) marked_end = offset + bytes.size();
+    return absl::OkStatus();
+  };
+  ASSERT_EQ(checkpoint.Read({&layer, 1}, {watch}, 2), absl::OkStatus());
+  const Tensor gate_up = layer.offsets.experts.gate_up.values;
+  EXPECT_GT(gate_up.bytes(), INT32_MAX);
+  EXPECT_EQ(marked_end, reinterpret_cast<size_t>(gate_up.data) + gate_up.bytes());
 }
 
 TEST(Layout, SeparateExpertsAreStackedByNumberWithGateFirst) {
