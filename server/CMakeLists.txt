@@ -17,7 +17,7 @@ add_custom_command(
   COMMENT "Generating the health messages")
 set_source_files_properties(${health}.cc PROPERTIES COMPILE_OPTIONS "-w;-O1")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc rpc/*.cc runtime/*.cc transport/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc model/*.cc rpc/*.cc runtime/*.cc transport/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 if(MOED_WITH_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS runtime/cuda/*.cc runtime/cuda/*.cu)
@@ -27,7 +27,7 @@ add_library(moed_server STATIC ${sources} ${health}.cc)
 target_include_directories(moed_server SYSTEM PUBLIC ${generated})
 target_compile_definitions(moed_server PUBLIC MOED_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moed_server
-  PUBLIC moed_kernels moed_proto absl::inlined_vector absl::strings
+  PUBLIC moed_kernels moed_models moed_proto absl::inlined_vector absl::strings
   PRIVATE ${MOED_GRPC_REFLECTION} absl::cleanup absl::hash absl::str_format absl::synchronization
           spdlog::spdlog nlohmann_json::nlohmann_json PkgConfig::MOED_CRYPTO PkgConfig::MOED_PROMETHEUS)
 

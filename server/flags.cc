@@ -56,6 +56,23 @@ absl::Status ParseDevice(Text text, Flags& flags) {
   return Expected("auto, cpu or cuda:N");
 }
 
+absl::Status ParseModel(Text text, Flags& flags) {
+  flags.server.model.name = std::string(text);
+  return text.empty() ? Expected("a checkpoint's folder or hub name") : absl::OkStatus();
+}
+
+absl::Status ParseLayers(Text text, Flags& flags) {
+  constexpr int kMost = 1'000'000;
+  ModelChoice& model = flags.server.model;
+  const size_t dash = text.find('-');
+  const Text last = dash == Text::npos ? text : text.substr(dash + 1);
+  if (ParseCount(text.substr(0, dash), 0, kMost, model.first_layer).ok() &&
+      ParseCount(last, model.first_layer, kMost, model.last_layer).ok()) {
+    return absl::OkStatus();
+  }
+  return Expected("a layer's number, or the first and the last as in 0-11");
+}
+
 absl::Status ParseDrain(Text text, Flags& flags) {
   int seconds = 0;
   absl::Status status = ParseCount(text, 0, 3600, seconds);
@@ -111,6 +128,9 @@ struct Flag {
 };
 
 constexpr auto kFlags = std::to_array<Flag>({
+    {"--model", "DIR", "a checkpoint to serve: its folder, or a hub name that is in the cache",
+     ParseModel},
+    {"--layers", "A-B", "serve only its MoE layers from A to B, both included (all)", ParseLayers},
     {"--listen", "ADDR,...", "HOST:PORT or unix:PATH; port 0 picks one (127.0.0.1:50051)",
      ParseListen},
     {"--device", "DEVICE", "cpu, cuda:N, or auto: cuda:0 if it works, else cpu (auto)",
@@ -124,8 +144,8 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"--streams", "N", "calls that run at once (8)", ParseCountLimit<&Limits::streams, 1, 256>},
     {"--max-queue", "N", "calls that may wait for a stream (1024)",
      ParseCountLimit<&Limits::max_queue, 0, 1 << 16>},
-    {"--max-graphs", "N", "CUDA graphs for each stream; 0 turns them off (128)",
-     ParseCountLimit<&Limits::max_graphs, 0, 4096>},
+    {"--max-graphs", "N", "CUDA graphs for each stream; 0 for none (128 + 16 for each layer)",
+     ParseCountLimit<&Limits::max_graphs, 0, 1 << 16>},
     {"--max-message-bytes", "SIZE", "of a request or a response (2GiB - 1)",
      ParseBytesLimit<&Limits::max_message_bytes, Limits::kLargestMessage>},
     {"--max-output-bytes", "SIZE", "of one call's outputs, before trimming (4GiB)",
@@ -201,13 +221,17 @@ absl::StatusOr<Flags> ParseFlags(std::span<const std::string> arguments) {
   while (!arguments.empty()) {
     if (absl::Status status = ParseNext(arguments, flags); !status.ok()) return status;
   }
+  const ModelChoice& model = flags.server.model;
+  if (model.name.empty() && model.last_layer != ModelChoice().last_layer) {
+    return absl::InvalidArgumentError("--layers: needs --model");
+  }
   return flags;
 }
 
 std::string Usage() {
   std::string usage =
       "Usage: moed [FLAG]...\n"
-      "Serves Mixture-of-Experts routing and dispatch over gRPC, until SIGTERM or SIGINT.\n\n";
+      "Serves Mixture-of-Experts layers and their stages over gRPC, until SIGTERM or SIGINT.\n\n";
   const auto add = [&](Text flag, Text help) {
     absl::StrAppendFormat(&usage, "  %-28s%s\n", flag, help);
   };
@@ -216,7 +240,10 @@ std::string Usage() {
   }
   add("--help", "print this text");
   add("--version", "print the version");
-  return usage + "\nDefaults are in parentheses. A SIZE is in bytes, or ends in KiB, MiB or GiB.\n";
+  return usage +
+         "\nDefaults are in parentheses. With --model, those of memory come from what it leaves "
+         "free.\n"
+         "A SIZE is in bytes, or ends in KiB, MiB or GiB.\n";
 }
 
 }  // namespace moed::server

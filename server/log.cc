@@ -2,9 +2,11 @@
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
+#include <unistd.h>
 
 #include <array>
 #include <chrono>
+#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/escaping.h"
@@ -12,6 +14,8 @@
 
 namespace moed::server {
 namespace {
+
+constexpr const char* kEraseLine = "\033[K";
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
@@ -47,13 +51,15 @@ std::string AsJson(const std::string& text, Log::Details details) {
 Log::Log(LogLevel least, LogFormat format)
     : least_(least),
       format_(format),
+      on_terminal_(format == LogFormat::kText && isatty(STDERR_FILENO) == 1),
       logger_(std::make_shared<spdlog::logger>("moed",
                                                std::make_shared<spdlog::sinks::stderr_sink_mt>())) {
   logger_->set_level(ToSpdlog(least));
-  logger_->set_pattern(format == LogFormat::kJson
-                           ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
-                           : "%Y-%m-%dT%H:%M:%S.%eZ %l %v",
-                       spdlog::pattern_time_type::utc);
+  logger_->set_pattern(
+      format == LogFormat::kJson
+          ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
+          : absl::StrCat(on_terminal_ ? kEraseLine : "", "%Y-%m-%dT%H:%M:%S.%eZ %l %v"),
+      spdlog::pattern_time_type::utc);
 }
 
 void Log::Write(LogLevel level, const std::string& text, Details details) const {
@@ -61,6 +67,11 @@ void Log::Write(LogLevel level, const std::string& text, Details details) const 
   const std::string line =
       format_ == LogFormat::kJson ? AsJson(text, details) : AsText(text, details);
   logger_->log(ToSpdlog(level), spdlog::string_view_t(line));
+}
+
+void Log::ShowOnTerminal(const std::string& text) const {
+  if (!on_terminal_ || !Shows(LogLevel::kInfo)) return;
+  std::fputs(absl::StrCat(kEraseLine, text, "\r").c_str(), stderr);
 }
 
 bool RateLimit::Allows() {

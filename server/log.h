@@ -26,10 +26,14 @@ class Log {
   bool Shows(LogLevel level) const { return level >= least_; }
   // Escapes control characters, so that no client's text can forge a line.
   void Write(LogLevel level, const std::string& text, Details details = {}) const;
+  // Where the log goes to a terminal, shows this text of the server's own below its last line,
+  // until the next text or line replaces it.
+  void ShowOnTerminal(const std::string& text) const;
 
  private:
   LogLevel least_;
   LogFormat format_;
+  bool on_terminal_;
   std::shared_ptr<spdlog::logger> logger_;
 };
 

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "moed/server/model/served_model.h"
 #include "moed/server/rpc/info_requests.h"
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/address.h"
@@ -142,9 +143,21 @@ void AddLoad(LoadCounters& load, Scrape& scrape) {
   }
 }
 
+void AddModel(const ServedModel& model, Scrape& scrape) {
+  scrape.Begin(MetricType::Gauge, "moed_model_info", "Always 1.");
+  scrape.Add(1, {{"type", model.checkpoint().model_type()}, {"fingerprint", model.fingerprint()}});
+  scrape.Gauge("moed_weight_bytes", "Memory of the layers' weights.", model.residents().bytes);
+  scrape.Gauge("moed_loaded_weight_bytes", "The part that has been read.", model.loaded_bytes());
+  scrape.Begin(MetricType::Counter, "moed_forward_tokens_total", "Tokens that a layer answered.");
+  for (const ServedModel::Layer& layer : model.layers()) {
+    scrape.Add(layer.tokens.load(), {{"layer", absl::StrCat(layer.stored.index)}});
+  }
+}
+
 class Collector final : public prometheus::Collectable {
  public:
-  Collector(Runtime& runtime, const Handlers& handlers) : runtime_(runtime) {
+  Collector(Runtime& runtime, const ServedModel* model, const Handlers& handlers)
+      : runtime_(runtime), model_(model) {
     for (const Handlers::Method& method : handlers.methods()) {
       methods_.emplace_back().name = method.name;
     }
@@ -177,6 +190,7 @@ class Collector final : public prometheus::Collectable {
     AddGraphs(use.graphs, scrape);
     AddBuffers(use.buffers, scrape);
     AddLimits(runtime_.limits(), scrape);
+    if (model_ != nullptr) AddModel(*model_, scrape);
     AddLoad(runtime_.load_counters(), scrape);
     return std::move(scrape).Take();
   }
@@ -212,6 +226,7 @@ class Collector final : public prometheus::Collectable {
   }
 
   Runtime& runtime_;
+  const ServedModel* const model_;
   std::deque<MethodMetrics> methods_;
   std::atomic<uint64_t> received_bytes_ = 0;
   std::atomic<uint64_t> sent_bytes_ = 0;
@@ -219,8 +234,9 @@ class Collector final : public prometheus::Collectable {
 
 class ExposedMetrics final : public Metrics {
  public:
-  ExposedMetrics(const std::string& address, Runtime& runtime, const Handlers& handlers)
-      : collector_(std::make_shared<Collector>(runtime, handlers)),
+  ExposedMetrics(const std::string& address, Runtime& runtime, const ServedModel* model,
+                 const Handlers& handlers)
+      : collector_(std::make_shared<Collector>(runtime, model, handlers)),
         exposer_(address),
         address_(BoundAddress(address, exposer_.GetListeningPorts().at(0))) {
     exposer_.RegisterCollectable(collector_);
@@ -240,10 +256,10 @@ class ExposedMetrics final : public Metrics {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Start(const std::string& address,
-                                                        Runtime& runtime,
+                                                        Runtime& runtime, const ServedModel* model,
                                                         const Handlers& handlers) {
   try {
-    return std::make_unique<ExposedMetrics>(address, runtime, handlers);
+    return std::make_unique<ExposedMetrics>(address, runtime, model, handlers);
   } catch (const std::exception&) {
     return absl::FailedPreconditionError(absl::StrCat("--metrics-listen: cannot bind ", address,
                                                       ", which is in use or not available here"));

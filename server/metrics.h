@@ -11,9 +11,10 @@ namespace moed::server {
 // Prometheus metrics, served over HTTP until this is destroyed. docs/operations.md lists them.
 class Metrics {
  public:
-  // `address` is HOST:PORT. The others must outlive the metrics.
+  // `address` is HOST:PORT. The others must outlive the metrics. `model` may be null.
   static absl::StatusOr<std::unique_ptr<Metrics>> Start(const std::string& address,
-                                                        Runtime& runtime, const Handlers& handlers);
+                                                        Runtime& runtime, const ServedModel* model,
+                                                        const Handlers& handlers);
   virtual ~Metrics() = default;
 
   // With the chosen port.

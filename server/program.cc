@@ -47,6 +47,27 @@ void StopOrExit(std::unique_ptr<Server> server, std::chrono::seconds drain, cons
   std::_Exit(EXIT_FAILURE);
 }
 
+bool StopSignalIsPending() {
+  sigset_t pending;
+  sigpending(&pending);
+  return sigismember(&pending, SIGTERM) == 1 || sigismember(&pending, SIGINT) == 1;
+}
+
+// Checking a large checkpoint on a slow disk takes minutes, and cannot be interrupted. A server
+// that has `failed` sends the signal itself.
+absl::StatusOr<std::unique_ptr<Server>> StartOrExit(const ServerOptions& options,
+                                                    std::unique_ptr<Device> device,
+                                                    const std::atomic<bool>& failed,
+                                                    const Log& log) {
+  auto started = std::async(std::launch::async, Server::Start, options, std::move(device), log);
+  while (started.wait_for(std::chrono::milliseconds(250)) != std::future_status::ready) {
+    if (!StopSignalIsPending() || failed) continue;
+    log.Write(LogLevel::kInfo, "stopped");
+    std::_Exit(EXIT_SUCCESS);
+  }
+  return started.get();
+}
+
 // Threads inherit the mask, so this must come before any is started.
 sigset_t BlockStopSignals() {
   sigset_t signals;
@@ -67,9 +88,9 @@ absl::Status Serve(Flags flags, DeviceOpener open_device, const Log& log) {
   const sigset_t stop_signals = BlockStopSignals();
   TuneProcess();
   AdoptLibraryLogs(log);
-  std::atomic<bool> lost = false;
-  flags.server.on_device_lost = [&lost] {
-    lost = true;
+  std::atomic<bool> failed = false;
+  flags.server.on_failure = [&failed] {
+    failed = true;
     kill(getpid(), SIGTERM);
   };
 
@@ -77,7 +98,7 @@ absl::Status Serve(Flags flags, DeviceOpener open_device, const Log& log) {
   log.Write(LogLevel::kInfo, absl::StrCat("moed ", kVersion, " on ", device->info().name, " (",
                                           device->info().description, ")"));
   MOED_ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
-                        Server::Start(flags.server, std::move(device), log));
+                        StartOrExit(flags.server, std::move(device), failed, log));
   if (!server->metrics_address().empty()) {
     log.Write(LogLevel::kInfo, absl::StrCat("metrics on ", server->metrics_address()));
   }
@@ -88,7 +109,7 @@ absl::Status Serve(Flags flags, DeviceOpener open_device, const Log& log) {
   AwaitStopSignal(stop_signals);
   log.Write(LogLevel::kInfo, "stopping");
   StopOrExit(std::move(server), flags.server.drain, log);
-  if (lost) return absl::UnavailableError("stopped, because only a new process can use the device");
+  if (failed) return absl::UnavailableError("stopped, because of the error above");
   log.Write(LogLevel::kInfo, "stopped");
   return absl::OkStatus();
 }

@@ -14,7 +14,7 @@ namespace moed::server {
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const Flags& flags, const Log& log);
 using DeviceOpener = decltype(&OpenDevice);
 
-// Serves until SIGTERM or SIGINT, or until the device is lost, and returns the exit status.
+// Serves until SIGTERM or SIGINT, or until it can serve no more, and returns the exit status.
 // `arguments` leaves out the program's name.
 int RunProgram(const std::vector<std::string>& arguments, DeviceOpener open_device);
 

@@ -4,11 +4,13 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/kernels/core/thread_pool.h"
+#include "moed/server/loading.h"
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/address.h"
 #include "moed/server/transport/grpc_setup.h"
@@ -28,6 +30,7 @@ class GrpcServer final : public Server {
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
+    loader_.request_stop();
     health_->StopServing();
     unix_listeners_.clear();
     service_->Drain(options_.drain);
@@ -36,18 +39,23 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Start(std::unique_ptr<Device> device) {
+    MOED_ASSIGN_OR_RETURN(model_, ServedModel::Open(options_.model, *device, options_.limits));
     MOED_RETURN_IF_ERROR(BindUnixSockets());
     MOED_ASSIGN_OR_RETURN(runtime_, Runtime::Create(std::move(device), options_.limits,
-                                                    std::bind_front(&GrpcServer::OnLost, this)));
-    MOED_ASSIGN_OR_RETURN(handlers_, Handlers::Create(*runtime_));
+                                                    model_ ? model_->residents() : Residents(),
+                                                    std::bind_front(&GrpcServer::Fail, this)));
+    MOED_ASSIGN_OR_RETURN(handlers_, Handlers::Create(*runtime_, model_.get()));
     if (!options_.metrics_listen.empty()) {
-      MOED_ASSIGN_OR_RETURN(metrics_,
-                            Metrics::Start(options_.metrics_listen, *runtime_, *handlers_));
+      MOED_ASSIGN_OR_RETURN(
+          metrics_, Metrics::Start(options_.metrics_listen, *runtime_, model_.get(), *handlers_));
     }
+    if (model_ == nullptr) health_->StartServing();
     MOED_RETURN_IF_ERROR(Listen());
     for (const std::unique_ptr<UnixListener>& listener : unix_listeners_) {
       listener->Start(std::bind_front(grpc::AddInsecureChannelFromFd, server_.get()));
     }
+    if (model_ != nullptr)
+      loader_ = std::jthread([this](const std::stop_token& stop) { Load(stop); });
     return absl::OkStatus();
   }
 
@@ -96,16 +104,26 @@ class GrpcServer final : public Server {
                               : service_->Start(*server_);
   }
 
-  void OnLost(const absl::Status& cause) {
+  void Load(const std::stop_token& stop) {
+    const absl::Status status = LoadWithProgress(*model_, *runtime_, log_, stop);
+    if (status.ok()) {
+      health_->StartServing();
+    } else if (!stop.stop_requested()) {
+      Fail(status);
+    }
+  }
+
+  void Fail(const absl::Status& cause) {
     log_.Write(LogLevel::kError, absl::StrCat(cause.message()));
     health_->StopServing();
-    if (options_.on_device_lost) options_.on_device_lost();
+    if (options_.on_failure) options_.on_failure();
   }
 
   const ServerOptions options_;
   const Access access_;
   const Log log_;
   std::vector<std::string> addresses_ = options_.listen;
+  std::unique_ptr<ServedModel> model_;
   std::unique_ptr<Runtime> runtime_;
   std::unique_ptr<Handlers> handlers_;
   std::unique_ptr<Metrics> metrics_;
@@ -113,6 +131,7 @@ class GrpcServer final : public Server {
   const std::unique_ptr<Health> health_ = Health::Create();
   std::unique_ptr<grpc::Server> server_;
   std::vector<std::unique_ptr<UnixListener>> unix_listeners_;
+  std::jthread loader_;  // last, so that it ends before anything that it uses
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "moed/server/log.h"
+#include "moed/server/model/served_model.h"
 #include "moed/server/runtime/device.h"
 #include "moed/server/runtime/server_limits.h"
 #include "moed/server/transport/access.h"
@@ -20,17 +21,20 @@ struct ServerOptions {
   Limits limits;
   // How long stopping waits for running calls and for clients to hang up.
   std::chrono::seconds drain{5};
-  // Called once, on a call's thread, after health has turned NOT_SERVING. It must not stop the
-  // server itself, which would wait for that call.
-  std::function<void()> on_device_lost;
+  // Called when the device is lost or the weights cannot be loaded, after the cause has been logged
+  // and health has turned NOT_SERVING. It must not stop the server, which would wait for it.
+  std::function<void()> on_failure;
   AccessOptions access;
   std::string metrics_listen;       // HOST:PORT, or empty for no metrics
   std::optional<int> spin_threads;  // by default, a quarter of the CPUs
+  ModelChoice model;
 };
 
 // moed.v1.Moe, health and reflection on one device. It serves until it is destroyed.
 class Server {
  public:
+  // Returns when it listens. A model's weights are loaded after that, and health then turns
+  // SERVING.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options,
                                                        std::unique_ptr<Device> device,
                                                        const Log& log);

@@ -1,6 +1,7 @@
 #include "moed/client/cli/command_line.h"
 
 #include <algorithm>
+#include <string_view>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -10,6 +11,7 @@ namespace moed::cli {
 namespace {
 
 constexpr Command kCommands[] = {
+    {"forward", Action::kOp, "Forward", "run tokens through a layer of the server's model"},
     {"route", Action::kOp, "Route", "pick each token's experts and weigh them"},
     {"plan", Action::kOp, "Plan", "give each choice a row"},
     {"permute", Action::kOp, "Permute", "copy the tokens to their rows"},
@@ -17,7 +19,7 @@ constexpr Command kCommands[] = {
     {"quantize", Action::kOp, "Quantize", "store rows in eight bits"},
     {"dispatch", Action::kOp, "Dispatch", "route, plan, permute and optionally quantize"},
     {"sort-chunks", Action::kOp, "SortChunks", "reorder runs of rows"},
-    {"info", Action::kPrint, "GetInfo", "print the server's device, limits and counters"},
+    {"info", Action::kPrint, "GetInfo", "print the server's device, model, limits and counters"},
     {"load", Action::kPrint, "GetLoad", "print the running counts of choices per expert"},
     {"health", Action::kHealth, nullptr, "exit with 0 if the server is SERVING"},
     {"bench", Action::kBench, nullptr, "time calls beside a bare gRPC echo of the same size"},
@@ -30,8 +32,8 @@ Flags:
                    and the later file wins
   --out=FILE       the safetensors file to write the response's tensors to
   --model=FILE     a Hugging Face config.json, which sets router and layout.num_experts
-  --layer=N        the layer of --model, where its layers differ
-  --options=JSON   the request's other fields, which override --model; may repeat
+  --layer=N        the layer that forward runs; else that of --model, where its layers differ
+  --options=JSON   the request's other fields, which override --model and --layer; may repeat
   --timeout=TIME   seconds, or a number with a unit such as 500ms (default 60)
   --connections=N  the most connections that a large tensor is spread over (default 8)
   --help           print this text
@@ -52,6 +54,7 @@ Flags of bench:
   --json           print a list of objects instead of a table
 
 Examples:
+  moectl forward --layer=1 --in=x.safetensors --out=answer.safetensors
   moectl route --model=config.json --in=logits.safetensors --out=routed.safetensors
   moectl dispatch --options='{"router": {"top_k": 2, "score": "sigmoid"}, "layout": {"align": 128}}' \
       --in=logits.safetensors --in=x.safetensors --out=rows.safetensors
@@ -124,8 +127,12 @@ absl::Status SetFlag(const std::string& flag, const std::string& value, CommandL
 
 absl::Status CheckComplete(const CommandLine& line) {
   if (line.command == nullptr) return Misuse("no command given");
-  if (line.layer.has_value() && line.model.empty()) return Misuse("--layer needs --model");
   const char* name = line.command->name;
+  if (std::string_view(name) == "forward") {
+    if (!line.model.empty()) return Misuse("forward takes no --model; give it to the server");
+  } else if (line.layer.has_value() && line.model.empty()) {
+    return Misuse("--layer needs --model");
+  }
   if (line.command->action == Action::kOp) {
     if (line.in.empty()) return Misuse(name, " needs --in");
     if (line.out.empty()) return Misuse(name, " needs --out");

@@ -123,6 +123,8 @@ absl::Status FillRequest(const CommandLine& line, pb::Message& request) {
     if (absl::Status status = AddFile(*path, *line.command, request); !status.ok()) return status;
   }
   if (absl::Status status = AddModel(line, request); !status.ok()) return status;
+  auto* forward = pb::DynamicCastToGenerated<v1::ForwardRequest>(&request);
+  if (forward != nullptr && line.layer.has_value()) forward->set_layer(*line.layer);
   for (const std::string& options : line.options) {
     const absl::Status status = ApplyOptions(options, request);
     if (!status.ok()) return Within("--options", status);

@@ -10,6 +10,7 @@
 #include "moed/client/cpp/buffer.h"
 #include "moed/client/cpp/call_options.h"
 #include "moed/client/cpp/stream.h"
+#include "moed/v1/forward.pb.h"
 #include "moed/v1/info.pb.h"
 #include "moed/v1/ops.pb.h"
 
@@ -19,6 +20,7 @@ namespace transport {
 class Servers;
 
 // Never defined: they only pair the types.
+v1::ForwardResponse ResponseOf(const v1::ForwardRequest&);
 v1::RouteResponse ResponseOf(const v1::RouteRequest&);
 v1::PlanResponse ResponseOf(const v1::PlanRequest&);
 v1::PermuteResponse ResponseOf(const v1::PermuteRequest&);
@@ -44,6 +46,10 @@ class Client {
   // between. The first call connects.
   explicit Client(const std::string& address = kDefaultServer, const ClientOptions& options = {});
 
+  absl::StatusOr<v1::ForwardResponse> Forward(const v1::ForwardRequest& request,
+                                              const CallOptions& options = {}) const {
+    return CallFor<v1::ForwardResponse>(request, options);
+  }
   absl::StatusOr<v1::RouteResponse> Route(const v1::RouteRequest& request,
                                           const CallOptions& options = {}) const {
     return CallFor<v1::RouteResponse>(request, options);

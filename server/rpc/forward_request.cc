@@ -1,9 +1,36 @@
 #include "moed/server/rpc/forward_request.h"
 
+#include "absl/strings/str_cat.h"
+#include "moed/kernels/core/status_macros.h"
+#include "moed/server/model/served_model.h"
+#include "moed/server/rpc/enums.h"
+
 namespace moed::server {
 
-absl::Status Serve(const v1::ForwardRequest& /*request*/, Serving& /*serving*/) {
-  return absl::FailedPreconditionError("layer: this server has no model");
+absl::Status ServeForward(const OpSchema& schema, const v1::ForwardRequest& request,
+                          Serving& serving) {
+  const ServedModel* model = serving.model();
+  if (model == nullptr) {
+    return absl::FailedPreconditionError(
+        "layer: this server has no model; start it with --model to call Forward");
+  }
+  if (!request.has_layer()) {
+    return absl::InvalidArgumentError("layer: is missing; this server has " + model->LayerRanges());
+  }
+  MOED_ASSIGN_OR_RETURN(const ServedModel::Layer* layer,
+                        model->Find(request.layer(), request.fingerprint()));
+  if (!layer->stored.needs_choices.empty() && !request.has_ids()) {
+    return absl::InvalidArgumentError("ids: is missing: " + layer->stored.needs_choices);
+  }
+  TypedCall<Forward> call;
+  call.options().layer = layer->stored.options;
+  call.options().routed_only = request.routed_only();
+  MOED_RETURN_IF_ERROR(ReadEnum("x_dtype", request.x_dtype(), call.options().x_dtype));
+  call.op_inputs().layer = layer->weights;
+  MOED_RETURN_IF_ERROR(
+      ServeOp({schema, call, request, request.want(), request.into(), request.timed()}, serving));
+  layer->tokens += call.op_inputs().x.shape[0];
+  return absl::OkStatus();
 }
 
 }  // namespace moed::server

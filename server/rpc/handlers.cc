@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/kernels/forward/forward.h"
 #include "moed/server/rpc/bindings.h"
 #include "moed/server/rpc/buffer_requests.h"
 #include "moed/server/rpc/forward_request.h"
@@ -36,16 +37,31 @@ void WrapForStream(uint64_t id, int op_number, Answer& answer) {
   answer.message = std::move(wrapped);
 }
 
+template <class Request>
+using OpHandler = absl::Status (*)(const OpSchema&, const Request&, Serving&);
+
+// For an op whose request holds all that it needs.
+template <class Op, class Request>
+absl::Status ServeWithOptions(const OpSchema& schema, const Request& request, Serving& serving) {
+  TypedCall<Op> call;
+  MOED_RETURN_IF_ERROR(ReadOptions(request, call.options()));
+  OpRequest op{schema, call, request, request.want(), request.into(), request.timed()};
+  if constexpr (requires { request.load_counter(); }) op.load_counter = request.load_counter();
+  return ServeOp(op, serving);
+}
+
 }  // namespace
 
 class Handlers::Bindings {
  public:
   using Message = google::protobuf::Message;
 
-  explicit Bindings(Runtime& runtime) : runtime_(runtime), bound_(MoeService().method_count()) {}
+  Bindings(Runtime& runtime, const ServedModel* model)
+      : runtime_(runtime), model_(model), bound_(MoeService().method_count()) {}
 
   absl::Status BindAll() {
     absl::Status status;
+    status.Update(BindOp<Forward, v1::ForwardRequest>(ServeForward));
     status.Update(BindOp<Route, v1::RouteRequest>());
     status.Update(BindOp<Plan, v1::PlanRequest>());
     status.Update(BindOp<Permute, v1::PermuteRequest>());
@@ -55,7 +71,7 @@ class Handlers::Bindings {
     status.Update(BindOp<SortChunks, v1::SortChunksRequest>());
     Bind<v1::GetInfoRequest, v1::GetLoadRequest, v1::CreateBufferRequest, v1::ReadBufferRequest,
          v1::WriteBufferRequest, v1::ExportBufferRequest, v1::ImportBufferRequest,
-         v1::DeleteBufferRequest, v1::ForwardRequest>();
+         v1::DeleteBufferRequest>();
     BindingOf<v1::ExchangeRequest>();
     status.Update(CheckComplete());
     return status;
@@ -68,7 +84,7 @@ class Handlers::Bindings {
     Message& request = *binding.prototype->New(&arena);
     Incoming incoming(bytes);
     try {
-      Serving serving(runtime_, caller, incoming, answer);
+      Serving serving(runtime_, model_, caller, incoming, answer);
       answer.status = incoming.Parse(request, runtime_.host_bytes());
       if (answer.status.ok()) answer.status = Run(request, serving, answer.method);
     } catch (const std::bad_alloc&) {
@@ -126,19 +142,14 @@ class Handlers::Bindings {
   }
 
   template <class Op, class Request>
-  absl::Status BindOp() {
+  absl::Status BindOp(OpHandler<Request> serve = ServeWithOptions<Op, Request>) {
     TypedCall<Op> example;
     const auto& method = *service_.method(static_cast<int>(MethodOf(Request::descriptor())));
     MOED_ASSIGN_OR_RETURN(OpSchema schema,
                           OpSchema::Resolve(example, *method.input_type(), *method.output_type()));
-    BindingOf<Request>().serve = [schema = std::move(schema)](const Message& message,
-                                                              Serving& serving) {
-      const auto& request = static_cast<const Request&>(message);
-      TypedCall<Op> call;
-      MOED_RETURN_IF_ERROR(ReadOptions(request, call.options()));
-      OpRequest op{schema, call, request, request.want(), request.into(), request.timed()};
-      if constexpr (requires { request.load_counter(); }) op.load_counter = request.load_counter();
-      return ServeOp(op, serving);
+    BindingOf<Request>().serve = [serve, schema = std::move(schema)](const Message& message,
+                                                                     Serving& serving) {
+      return serve(schema, static_cast<const Request&>(message), serving);
     };
     return absl::OkStatus();
   }
@@ -153,16 +164,19 @@ class Handlers::Bindings {
 
   const google::protobuf::ServiceDescriptor& service_ = MoeService();
   Runtime& runtime_;
+  const ServedModel* const model_;
   std::vector<Binding> bound_;  // in the service's order
 };
 
-absl::StatusOr<std::unique_ptr<Handlers>> Handlers::Create(Runtime& runtime) {
-  std::unique_ptr<Handlers> handlers(new Handlers(runtime));
+absl::StatusOr<std::unique_ptr<Handlers>> Handlers::Create(Runtime& runtime,
+                                                           const ServedModel* model) {
+  std::unique_ptr<Handlers> handlers(new Handlers(runtime, model));
   MOED_RETURN_IF_ERROR(handlers->bindings_->BindAll());
   return handlers;
 }
 
-Handlers::Handlers(Runtime& runtime) : bindings_(std::make_unique<Bindings>(runtime)) {
+Handlers::Handlers(Runtime& runtime, const ServedModel* model)
+    : bindings_(std::make_unique<Bindings>(runtime, model)) {
   for (int i = 0; i < MoeService().method_count(); ++i) {
     const auto& method = *MoeService().method(i);
     methods_.push_back({method.name(),

@@ -10,6 +10,7 @@
 namespace moed::server {
 
 class Runtime;
+class ServedModel;
 
 // What each RPC does, from a request's bytes to a response's, without gRPC. Safe from any thread.
 class Handlers {
@@ -20,7 +21,9 @@ class Handlers {
     bool streams = false;
   };
 
-  static absl::StatusOr<std::unique_ptr<Handlers>> Create(Runtime& runtime);
+  // `model` may be null.
+  static absl::StatusOr<std::unique_ptr<Handlers>> Create(Runtime& runtime,
+                                                          const ServedModel* model);
   ~Handlers();
 
   // Those of moed.v1.Moe, and then Echo.
@@ -31,7 +34,7 @@ class Handlers {
  private:
   class Bindings;
 
-  explicit Handlers(Runtime& runtime);
+  Handlers(Runtime& runtime, const ServedModel* model);
 
   const std::unique_ptr<Bindings> bindings_;
   std::vector<Method> methods_;

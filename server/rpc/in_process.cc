@@ -8,11 +8,18 @@
 namespace moed::server {
 
 absl::StatusOr<std::unique_ptr<InProcessServer>> InProcessServer::Create(
-    std::unique_ptr<Device> device, const Limits& limits) {
+    std::unique_ptr<Device> device, const Limits& limits, const ModelChoice& model) {
   auto server = std::make_unique<InProcessServer>();
-  MOED_ASSIGN_OR_RETURN(server->runtime_,
-                        Runtime::Create(std::move(device), limits, [](const absl::Status&) {}));
-  MOED_ASSIGN_OR_RETURN(server->handlers_, Handlers::Create(*server->runtime_));
+  MOED_ASSIGN_OR_RETURN(server->model_, ServedModel::Open(model, *device, limits));
+  const Residents residents = server->model_ ? server->model_->residents() : Residents();
+  MOED_ASSIGN_OR_RETURN(server->runtime_, Runtime::Create(std::move(device), limits, residents,
+                                                          [](const absl::Status&) {}));
+  MOED_ASSIGN_OR_RETURN(server->handlers_,
+                        Handlers::Create(*server->runtime_, server->model_.get()));
+  if (server->model_ != nullptr) {
+    const auto go_on = [](uint64_t, uint64_t) { return absl::OkStatus(); };
+    MOED_RETURN_IF_ERROR(server->model_->Load(*server->runtime_, go_on));
+  }
   return server;
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "moed/server/model/served_model.h"
 #include "moed/server/rpc/handlers.h"
 #include "moed/server/runtime/runtime.h"
 
@@ -14,14 +15,17 @@ namespace moed::server {
 // All of a request's way but the socket, for fuzzers and tests. It allows no regions.
 class InProcessServer {
  public:
+  // Returns when the model, if there is one, has been loaded.
   static absl::StatusOr<std::unique_ptr<InProcessServer>> Create(std::unique_ptr<Device> device,
-                                                                 const Limits& limits);
+                                                                 const Limits& limits,
+                                                                 const ModelChoice& model = {});
 
   // `method` is such as "Route" or "Exchange". The request is cut into slices, as gRPC cuts it.
   absl::StatusOr<std::string> Call(std::string_view method, std::string_view request,
                                    size_t slice_bytes = SIZE_MAX);
 
  private:
+  std::unique_ptr<ServedModel> model_;
   std::unique_ptr<Runtime> runtime_;
   std::unique_ptr<Handlers> handlers_;
 };

@@ -1,6 +1,8 @@
 #include "moed/server/rpc/info_requests.h"
 
 #include "moed/kernels/core/status_macros.h"
+#include "moed/server/model/fit.h"
+#include "moed/server/model/served_model.h"
 #include "moed/server/version.h"
 
 namespace moed::server {
@@ -35,6 +37,29 @@ void Write(const BufferUse& from, v1::BufferUse& to) {
   to.set_regions(static_cast<int32_t>(from.regions));
   to.set_region_bytes(from.region_bytes);
   to.set_expired_handles(from.expired_handles);
+}
+
+void Write(const CheckpointLayer& from, v1::Layer& to) {
+  to.set_index(from.index);
+  to.set_prefix(from.prefix);
+  to.set_hidden_size(from.hidden_size);
+  to.set_inner_size(from.inner_size);
+  to.set_shared_inner_size(from.shared_inner_size);
+  to.set_num_experts(from.num_experts);
+  to.set_top_k(from.options.router.top_k);
+  to.set_weight_format(from.format);
+  to.set_weight_bytes(ResidentBytes(from));
+  to.set_needs_choices(!from.needs_choices.empty());
+}
+
+void Write(const ServedModel& from, v1::Model& to) {
+  const std::vector<int>& moe_layers = from.checkpoint().moe_layers();
+  to.set_type(from.checkpoint().model_type());
+  to.set_fingerprint(from.fingerprint());
+  for (const ServedModel::Layer& layer : from.layers()) Write(layer.stored, *to.add_layers());
+  to.mutable_moe_layers()->Assign(moe_layers.begin(), moe_layers.end());
+  to.set_weight_bytes(from.residents().bytes);
+  to.set_loaded(from.loaded());
 }
 
 LoadCounters::AfterReading AfterReading(const v1::GetLoadRequest& request) {
@@ -85,6 +110,7 @@ absl::Status Serve(const v1::GetInfoRequest& /*request*/, Serving& serving) {
   response.set_version(kVersion);
   response.set_server_id(runtime.id());
   Write(runtime.device(), *response.mutable_device());
+  if (serving.model() != nullptr) Write(*serving.model(), *response.mutable_model());
   *response.mutable_limits() = LimitsMessage(runtime.limits());
   Write(use.device_pool, *response.mutable_device_pool());
   Write(use.pinned_pool, *response.mutable_pinned_pool());

@@ -13,6 +13,8 @@
 
 namespace moed::server {
 
+class ServedModel;
+
 constexpr uint64_t kResponseOverhead = 64;  // the timing, and a stream's envelope
 
 // One request while it is served: what its handler works with, and the buffers that it keeps open.
@@ -33,10 +35,12 @@ class Serving {
     std::string Field() const;
   };
 
-  Serving(Runtime& runtime, const Caller& caller, const Incoming& request, Answer& answer)
-      : runtime_(runtime), caller_(caller), request_(request), answer_(answer) {}
+  Serving(Runtime& runtime, const ServedModel* model, const Caller& caller, const Incoming& request,
+          Answer& answer)
+      : runtime_(runtime), model_(model), caller_(caller), request_(request), answer_(answer) {}
 
   Runtime& runtime() const { return runtime_; }
+  const ServedModel* model() const { return model_; }  // null for none
   const Caller& caller() const { return caller_; }
   const Incoming& request() const { return request_; }
   Bytes& response() const { return answer_.message; }
@@ -66,6 +70,7 @@ class Serving {
   absl::Status CheckApart(const Opened& opened) const;
 
   Runtime& runtime_;
+  const ServedModel* const model_;
   const Caller& caller_;
   const Incoming& request_;
   Answer& answer_;

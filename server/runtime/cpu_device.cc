@@ -1,15 +1,14 @@
 // The CPU as a device. Its streams finish each piece of work before they return.
-#include <unistd.h>
+#include <sys/mman.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/kernels/core/thread_pool.h"
 #include "moed/server/runtime/device.h"
+#include "moed/server/runtime/host_memory.h"
 #include "moed/server/runtime/shared_memory.h"
 
 namespace moed::server {
@@ -17,12 +16,21 @@ namespace {
 
 absl::Status NoGraphs() { return absl::UnimplementedError("the CPU device has no graphs"); }
 
-// A container is killed at its own limit, whatever its node has.
-uint64_t UsableMemoryBytes() {
-  const uint64_t physical = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  uint64_t limit = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
+absl::Status CannotAllocate(size_t bytes) {
+  return absl::ResourceExhaustedError(absl::StrCat("memory: cannot allocate ", bytes, " bytes"));
 }
+
+class ResidentPages final : public Memory {
+ public:
+  explicit ResidentPages(std::span<std::byte> pages) : pages_(pages) {}
+  ~ResidentPages() override { munmap(pages_.data(), pages_.size()); }
+
+  std::span<std::byte> bytes() const override { return pages_; }
+  bool on_host() const override { return true; }
+
+ private:
+  const std::span<std::byte> pages_;
+};
 
 void MakeMoves(const Moves& moves) {
   for (const Move& move : moves) {
@@ -61,7 +69,7 @@ class CpuDevice final : public Device {
     info_.name = "cpu";
     info_.description =
         absl::StrCat("CPU, ", threads_.threads(), threads_.threads() == 1 ? " thread" : " threads");
-    info_.memory_bytes = UsableMemoryBytes();
+    info_.memory_bytes = ReadHostMemory().total_bytes;
     info_.shares_host_memory = true;
     RemoveOrphanedBuffers();
   }
@@ -71,16 +79,23 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<std::byte*> Allocate(MemoryKind, size_t bytes) override {
     void* memory = std::aligned_alloc(kMemoryAlignment, RoundUp(bytes, kMemoryAlignment));
-    if (memory == nullptr) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("memory: cannot allocate ", bytes, " bytes"));
-    }
+    if (memory == nullptr) return CannotAllocate(bytes);
     return static_cast<std::byte*>(memory);
   }
   void Free(MemoryKind, std::byte* memory) override { std::free(memory); }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
     return std::make_unique<CpuStream>(threads_);
+  }
+
+  absl::StatusOr<uint64_t> FreeBytes() override { return ReadHostMemory().free_bytes; }
+
+  absl::StatusOr<std::unique_ptr<Memory>> NewResident(size_t bytes) override {
+    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return CannotAllocate(bytes);
+    // Kernels stream through the weights, and would miss the TLB every 4 KiB. It is only advice.
+    madvise(pages, bytes, MADV_HUGEPAGE);
+    return std::make_unique<ResidentPages>(std::span(static_cast<std::byte*>(pages), bytes));
   }
 
   absl::StatusOr<std::unique_ptr<Memory>> NewBuffer(size_t bytes) override {

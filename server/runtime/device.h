@@ -83,7 +83,11 @@ class Device {
   virtual absl::StatusOr<std::byte*> Allocate(MemoryKind kind, size_t bytes) = 0;
   virtual void Free(MemoryKind kind, std::byte* memory) = 0;
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
+  // What could be allocated now.
+  virtual absl::StatusOr<uint64_t> FreeBytes() = 0;
 
+  // Device memory for weights, which may be most of what there is. Its content is undefined.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> NewResident(size_t bytes) = 0;
   // Zeroed device memory, which can be exported without showing anything else.
   virtual absl::StatusOr<std::unique_ptr<Memory>> NewBuffer(size_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Memory>> OpenIpc(const CudaIpcRegion& region) = 0;

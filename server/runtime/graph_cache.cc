@@ -20,6 +20,7 @@ GraphKey::GraphKey(OpCall& call, const Tensor& workspace, const Work& work)
   };
   for (const Field& input : call.inputs()) add(*input.tensor);
   for (const Field& output : call.outputs()) add(*output.tensor);
+  for (const Tensor* resident : call.residents()) add(*resident);
   add(workspace);
   moves_.reserve(work.before.size() + work.after.size());
   moves_.insert(moves_.end(), work.before.begin(), work.before.end());
@@ -53,36 +54,31 @@ absl::Status GraphCache::Launch(OpCall& call, const Tensor& workspace, Work& wor
 }
 
 const Graph* GraphCache::FindOrCapture(GraphKey key, absl::FunctionRef<const Work&()> bind) {
-  if (const auto found = std::ranges::find(entries_, key, &Entry::key); found != entries_.end()) {
-    entries_.splice(entries_.begin(), entries_, found);
+  if (const Entry* found = entries_.Find(key)) {
     if (found->graph != nullptr) ++use_.replays;
     return found->graph.get();
   }
-  if (!SeenBefore(key)) return nullptr;
+  if (!seen_once_.Remove(key)) {
+    seen_once_.Add({std::move(key)});
+    return nullptr;
+  }
   absl::StatusOr<std::unique_ptr<Graph>> graph = stream_.Capture(bind());
   ++(graph.ok() ? use_.captures : use_.failed_captures);
-  if (entries_.size() == capacity_) entries_.pop_back();
-  entries_.push_front({std::move(key), std::move(graph).value_or(nullptr)});
-  return entries_.front().graph.get();
-}
-
-bool GraphCache::SeenBefore(const GraphKey& key) {
-  if (seen_once_.remove(key) > 0) return true;
-  if (seen_once_.size() == capacity_) seen_once_.pop_back();
-  seen_once_.push_front(key);
-  return false;
+  return entries_.Add({std::move(key), std::move(graph).value_or(nullptr)}).graph.get();
 }
 
 void GraphCache::Forget(std::span<const std::byte> memory) {
   const std::lock_guard lock(mutex_);
-  entries_.remove_if([&](const Entry& entry) { return entry.key.Names(memory); });
-  seen_once_.remove_if([&](const GraphKey& key) { return key.Names(memory); });
+  const auto names_memory = [&](const auto& entry) { return entry.key.Names(memory); };
+  entries_.RemoveIf(names_memory);
+  seen_once_.RemoveIf(names_memory);
 }
 
 GraphUse GraphCache::use() const {
   const std::lock_guard lock(mutex_);
   GraphUse use = use_;
-  use.cached = std::ranges::count_if(entries_, [](const Entry& entry) { return !!entry.graph; });
+  use.cached =
+      std::ranges::count_if(entries_.entries(), [](const Entry& entry) { return !!entry.graph; });
   return use;
 }
 

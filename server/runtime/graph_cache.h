@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -12,16 +11,18 @@
 #include "absl/status/status.h"
 #include "moed/server/runtime/device.h"
 #include "moed/server/runtime/op_call.h"
+#include "moed/server/runtime/recent_list.h"
 
 namespace moed::server {
 
 // Everything that a graph bakes in: the op and its options, each tensor's field, address, dtype
-// and shape, and the moves.
+// and shape, and the moves. Resident tensors count too, since they alone tell two layers apart.
 class GraphKey {
  public:
   GraphKey(OpCall& call, const Tensor& workspace, const Work& work);
 
   bool operator==(const GraphKey&) const = default;
+  size_t hash() const { return hash_; }
   bool Names(std::span<const std::byte> memory) const;
 
  private:
@@ -52,7 +53,8 @@ struct GraphUse {
 class GraphCache {
  public:
   // With a capacity of 0, everything runs eagerly.
-  GraphCache(Stream& stream, size_t capacity) : stream_(stream), capacity_(capacity) {}
+  GraphCache(Stream& stream, size_t capacity)
+      : stream_(stream), capacity_(capacity), entries_(capacity), seen_once_(capacity) {}
 
   // Puts the call on the stream in one of the three ways. `work` comes with only its moves. For the
   // stream's thread.
@@ -68,16 +70,19 @@ class GraphCache {
     std::unique_ptr<Graph> graph;  // null where capturing failed, so that it is not tried again
   };
 
+  struct Sighting {
+    GraphKey key;
+  };
+
   // Null when the call is to run eagerly.
   const Graph* FindOrCapture(GraphKey key, absl::FunctionRef<const Work&()> bind);
-  bool SeenBefore(const GraphKey& key);
 
   Stream& stream_;
   const size_t capacity_;
 
   mutable std::mutex mutex_;
-  std::list<Entry> entries_;  // both with the most recently used first
-  std::list<GraphKey> seen_once_;
+  RecentList<Entry> entries_;
+  RecentList<Sighting> seen_once_;
   GraphUse use_;
 };
 

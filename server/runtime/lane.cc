@@ -62,7 +62,9 @@ class Lane::Execution {
     const bool fetched = field.sink != nullptr || Has(field.role, Role::kRowCount);
     const bool single_pass =
         Has(field.role, Role::kRows) && (flow != Flow::kInput || !call_.Quantizes());
-    operands_.push_back({field.tensor, flow, field.role, HomeOf(field), fetched, single_pass});
+    const bool reread = flow == Flow::kInput && call_.UsesResidents();
+    operands_.push_back(
+        {field.tensor, flow, field.role, HomeOf(field), fetched, single_pass, reread});
     fields_.push_back(&field);
   }
 

@@ -1,4 +1,5 @@
-// The memory behind a buffer's handle, and the names by which other processes map it.
+// The memory behind a buffer's handle or a model's weights, and the names by which other processes
+// map it.
 #pragma once
 
 #include <cstddef>

@@ -34,6 +34,7 @@ struct Field {
   Bytes* sink = nullptr;  // where to append an output's bytes, if the host needs them
 };
 using Fields = absl::InlinedVector<Field, internal::kMaxOutputs>;
+using TensorList = absl::InlinedVector<const Tensor*, internal::kMaxOutputs>;
 
 // Null when the op has no such field.
 const Field* FindField(const Fields& fields, std::string_view name);
@@ -69,6 +70,9 @@ class OpCall {
   // In the order of the op's Visit. Resident inputs are not listed, since no call moves them.
   Fields& inputs() { return inputs_; }
   Fields& outputs() { return outputs_; }
+  // The resident inputs, present or not.
+  TensorList& residents() { return residents_; }
+  bool UsesResidents() const { return !residents_.empty(); }
 
   // Checks the call, and shapes the outputs in `want`, or the default ones when it is empty.
   virtual absl::Status Describe(std::span<const std::string_view> want) = 0;
@@ -91,6 +95,7 @@ class OpCall {
  private:
   Fields inputs_;
   Fields outputs_;
+  TensorList residents_;
 };
 
 template <class Op>
@@ -98,7 +103,11 @@ class TypedCall final : public OpCall {
  public:
   TypedCall() {
     Op::Inputs::Visit(op_inputs_, [&](std::string_view name, Tensor& tensor, Role role) {
-      if (!Has(role, Role::kResident)) inputs().push_back({name, &tensor, role});
+      if (Has(role, Role::kResident)) {
+        residents().push_back(&tensor);
+      } else {
+        inputs().push_back({name, &tensor, role});
+      }
     });
     Op::Outputs::Visit(op_outputs_, [&](std::string_view name, Tensor& tensor, Role role) {
       outputs().push_back({name, &tensor, role});
@@ -106,6 +115,8 @@ class TypedCall final : public OpCall {
   }
 
   typename Op::Options& options() { return options_; }
+  // For setting the resident ones.
+  typename Op::Inputs& op_inputs() { return op_inputs_; }
 
   absl::Status Describe(std::span<const std::string_view> want) override {
     if constexpr (requires { options_.unused_rows; }) options_.unused_rows = UnusedRows::kTrimmed;

@@ -18,7 +18,8 @@ bool MapsInputs(std::span<const Operand> operands) {
   size_t total = 0;
   for (const Operand& operand : operands) {
     if (operand.flow != Flow::kInput) continue;
-    if (!HoldsOnlyValues(operand)) return false;  // every warp would read it across PCIe
+    // Every warp would read such a tensor across PCIe.
+    if (!HoldsOnlyValues(operand) || operand.reread) return false;
     if (operand.home != Home::kDeviceBuffer) total += SizeInBytes(operand);
   }
   return total <= kMappedCallBytes;

@@ -44,6 +44,7 @@ struct Operand {
   Home home = Home::kMessage;
   bool fetched = false;      // an output that the host will read
   bool single_pass = false;  // whole rows that kernels read or write once
+  bool reread = false;       // an input that kernels read many times, as a GEMM does
 
   // Set by PlaceOperands.
   Place place = Place::kLocal;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/runtime/random_name.h"
@@ -15,9 +16,24 @@ uint64_t PinnedBytesOfLanes(const Limits& limits, const DeviceInfo& device) {
   return device.shares_host_memory ? 0 : limits.streams * SizeClass(Lane::kPinnedBytes);
 }
 
-Limits WithDefaults(Limits limits, const DeviceInfo& device) {
-  if (limits.max_device_bytes == 0) limits.max_device_bytes = device.memory_bytes / 3;
-  if (limits.max_buffer_bytes == 0) limits.max_buffer_bytes = device.memory_bytes / 3;
+Limits WithDefaults(Limits limits, const DeviceInfo& device, const Residents& residents) {
+  constexpr uint64_t kHostBytes = uint64_t{8} << 30;
+  constexpr int kGraphs = 128;
+  constexpr int kGraphsForEachLayer = 16;
+  const bool has_model = residents.bytes > 0;
+  const uint64_t third = (has_model ? residents.spare_bytes : device.memory_bytes) / 3;
+  if (limits.max_device_bytes == 0) {
+    limits.max_device_bytes = third + (has_model ? limits.streams * Lane::kDeviceBytes : 0);
+  }
+  if (limits.max_buffer_bytes == 0) limits.max_buffer_bytes = third;
+  if (limits.max_host_bytes == 0) {
+    // Requests that are still arriving may take as much again.
+    const bool beside_weights = has_model && device.shares_host_memory;
+    limits.max_host_bytes = beside_weights ? std::min(kHostBytes, third / 2) : kHostBytes;
+  }
+  if (limits.max_graphs == Limits::kByDefault) {
+    limits.max_graphs = kGraphs + kGraphsForEachLayer * residents.layers;
+  }
   limits.max_pinned_bytes = std::max(limits.max_pinned_bytes, PinnedBytesOfLanes(limits, device));
   return limits;
 }
@@ -30,9 +46,15 @@ PoolUse SumOf(const PoolUse& a, const PoolUse& b) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(std::unique_ptr<Device> device,
-                                                         const Limits& limits, OnLost on_lost) {
+                                                         const Limits& given_limits,
+                                                         const Residents& residents,
+                                                         OnLost on_lost) {
   device->Activate();
+  const Limits limits = WithDefaults(given_limits, device->info(), residents);
   std::unique_ptr<Runtime> runtime(new Runtime(std::move(device), limits, std::move(on_lost)));
+  if (residents.bytes > 0) {
+    MOED_ASSIGN_OR_RETURN(runtime->resident_, runtime->device_->NewResident(residents.bytes));
+  }
   const Lane::Pools pools{runtime->device_pool_, runtime->pinned_pool_, runtime->chunks_};
   for (int i = 0; i < limits.streams; ++i) {
     MOED_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane,
@@ -46,7 +68,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(std::unique_ptr<Device>
 Runtime::Runtime(std::unique_ptr<Device> device, const Limits& limits, OnLost on_lost)
     : id_(RandomName(8)),
       device_(std::move(device)),
-      limits_(WithDefaults(limits, device_->info())),
+      limits_(limits),
       on_lost_(std::move(on_lost)),
       host_bytes_("max_host_bytes", limits_.max_host_bytes),
       exchanges_("max_exchanges", limits_.max_exchanges),
@@ -62,6 +84,9 @@ Runtime::Runtime(std::unique_ptr<Device> device, const Limits& limits, OnLost on
 Runtime::~Runtime() { device_->Activate(); }
 
 absl::Status Runtime::Run(const Job& job, OpCall& call, AcceptOutputs accept_outputs) {
+  const int on_all_cpus = device_->info().shares_host_memory && call.UsesResidents() ? 1 : 0;
+  calls_on_all_cpus_ += on_all_cpus;
+  const absl::Cleanup done = [&] { calls_on_all_cpus_ -= on_all_cpus; };
   return WithLane(job, [&](Lane& lane) { return lane.Run(call, accept_outputs, job.clock); });
 }
 

@@ -15,6 +15,7 @@
 #include "moed/server/runtime/pool.h"
 #include "moed/server/runtime/quota.h"
 #include "moed/server/runtime/server_limits.h"
+#include "moed/server/runtime/uploader.h"
 
 namespace moed::server {
 
@@ -28,6 +29,13 @@ struct RuntimeUse {
   uint64_t open_exchanges = 0;
 };
 
+// The weights that a runtime holds for as long as it lives.
+struct Residents {
+  uint64_t bytes = 0;
+  int layers = 0;            // each of which needs graphs of its own
+  uint64_t spare_bytes = 0;  // of the device, beside the weights and the lanes
+};
+
 // Runs ops on one device for any number of threads, and holds what outlives their calls. It knows
 // nothing of gRPC or protobuf.
 class Runtime {
@@ -36,7 +44,9 @@ class Runtime {
 
   // `on_lost` is called once, by the first job to find that the device is lost.
   static absl::StatusOr<std::unique_ptr<Runtime>> Create(std::unique_ptr<Device> device,
-                                                         const Limits& limits, OnLost on_lost);
+                                                         const Limits& given_limits,
+                                                         const Residents& residents,
+                                                         OnLost on_lost);
   ~Runtime();
 
   // Each waits for a lane, and runs on the calling thread from start to end.
@@ -48,6 +58,12 @@ class Runtime {
   absl::StatusOr<Handle> CreateBuffer(uint64_t size, Buffers::Lease lease);
   // For the result of using the device without a lane: a failure may mean that it is lost.
   absl::Status Diagnose(const Job& job, const absl::Status& status);
+
+  // Null without residents. No call may use it before it has been filled.
+  std::byte* resident_memory() const { return resident_ ? resident_->bytes().data() : nullptr; }
+  absl::StatusOr<std::unique_ptr<Uploader>> NewUploader() { return Uploader::Create(*device_); }
+  // Counts the running calls that need every CPU for their kernels.
+  const std::atomic<int>& calls_on_all_cpus() const { return calls_on_all_cpus_; }
 
   Buffers& buffers() { return buffers_; }
   LoadCounters& load_counters() { return load_counters_; }
@@ -71,6 +87,8 @@ class Runtime {
   const Limits limits_;
   const OnLost on_lost_;
   std::atomic<bool> lost_ = false;
+  std::atomic<int> calls_on_all_cpus_ = 0;
+  std::unique_ptr<Memory> resident_;
   Quota host_bytes_;
   Quota exchanges_;
   LoadCounters load_counters_;

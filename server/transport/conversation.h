@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/raw_call.h"
 #include "moed/server/transport/service.h"
 #include "moed/server/transport/spinning.h"
@@ -11,7 +12,7 @@ namespace moed::server {
 
 // What all calls share.
 struct ServiceState : Service::Parts {
-  Spinning spinning{spin_threads};
+  Spinning spinning{spin_threads, runtime.calls_on_all_cpus()};
   std::atomic<bool> stopping = false;
   std::atomic<uint64_t> ids_made = 0;
   RateLimit refusals_logged{10};

@@ -5,9 +5,13 @@
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/method_handler.h>
 
-#include <atomic>
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <optional>
 
-#include "absl/synchronization/notification.h"
 #include "moed/server/transport/health.pb.h"
 
 namespace moed::server {
@@ -32,11 +36,26 @@ class HealthService final : public Health, private grpc::Service {
   }
 
   grpc::Service& methods() override { return *this; }
-  void StopServing() override {
-    if (!stopping_.exchange(true)) stopped_.Notify();
-  }
+  void StartServing() override { Reach(Phase::kServing); }
+  void StopServing() override { Reach(Phase::kStopped); }
 
  private:
+  enum class Phase : uint8_t { kStarting, kServing, kStopped };
+
+  // Never goes back, so that a model which finishes loading cannot revive a server that stops.
+  void Reach(Phase phase) {
+    const std::lock_guard lock(mutex_);
+    phase_ = std::max(phase_, phase);
+    changed_.notify_all();
+  }
+
+  // At once if it is not `known`, and otherwise when it changes or after a second.
+  Phase AwaitPhase(std::optional<Phase> known) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, std::chrono::seconds(1), [&] { return phase_ != known; });
+    return phase_;
+  }
+
   // Anyone may call, so a large request is not copied.
   static bool NamesOurService(grpc::ByteBuffer bytes) {
     constexpr size_t kMostBytes = 4096;
@@ -46,35 +65,37 @@ class HealthService final : public Health, private grpc::Service {
            (request.service().empty() || request.service() == "moed.v1.Moe");
   }
 
-  Response Answer(const grpc::ByteBuffer& request) const {
+  static Response Answer(const grpc::ByteBuffer& request, Phase phase) {
     Response response;
     const bool known = NamesOurService(request);
-    response.set_status(!known      ? Response::SERVICE_UNKNOWN
-                        : stopping_ ? Response::NOT_SERVING
-                                    : Response::SERVING);
+    response.set_status(!known                     ? Response::SERVICE_UNKNOWN
+                        : phase == Phase::kServing ? Response::SERVING
+                                                   : Response::NOT_SERVING);
     return response;
   }
 
   grpc::Status Check(grpc::ServerContext* /*context*/, const grpc::ByteBuffer* request,
                      Response* response) {
-    *response = Answer(*request);
+    *response = Answer(*request, AwaitPhase(std::nullopt));
     if (response->status() != Response::SERVICE_UNKNOWN) return grpc::Status::OK;
     return {grpc::StatusCode::NOT_FOUND, "service: is neither empty nor moed.v1.Moe"};
   }
 
   grpc::Status Watch(grpc::ServerContext* context, const grpc::ByteBuffer* request,
                      grpc::ServerWriter<Response>* writer) {
-    const Response first = Answer(*request);
-    writer->Write(first);
-    while (!stopped_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
+    Response told;
+    for (std::optional<Phase> phase; phase != Phase::kStopped;) {
       if (context->IsCancelled()) return grpc::Status::CANCELLED;
+      phase = AwaitPhase(phase);
+      const Response answer = Answer(*request, *phase);
+      if (answer.status() != told.status()) writer->Write(told = answer);
     }
-    if (first.status() == Response::SERVING) writer->Write(Answer(*request));
     return {grpc::StatusCode::UNAVAILABLE, "the server is stopping"};
   }
 
-  std::atomic<bool> stopping_ = false;
-  absl::Notification stopped_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Phase phase_ = Phase::kStarting;
 };
 
 }  // namespace

@@ -16,7 +16,9 @@ class Health {
   virtual ~Health() = default;
 
   virtual grpc::Service& methods() = 0;
-  // Turns NOT_SERVING for good, and ends each Watch after telling it. Safe from any thread.
+  // It is NOT_SERVING until this is called. Both are safe from any thread.
+  virtual void StartServing() = 0;
+  // Turns NOT_SERVING for good, and ends each Watch after telling it.
   virtual void StopServing() = 0;
 };
 

@@ -22,9 +22,12 @@ class Spinning {
     kStandby,  // has not
   };
 
-  explicit Spinning(int threads) : free_(threads), enabled_(threads > 0) {}
+  // Nobody spins while `calls_on_all_cpus` is positive, since that would hold up a kernel's thread.
+  Spinning(int threads, const std::atomic<int>& calls_on_all_cpus)
+      : free_(threads), enabled_(threads > 0), calls_on_all_cpus_(calls_on_all_cpus) {}
 
-  // Repeats `done` until it is true, unless enough threads are spinning already.
+  // Repeats `done` until it is true, unless enough threads are spinning already or kernels need the
+  // CPUs.
   void Until(Role role, const auto& done) {
     if (--free_ >= 0) {
       const void* const self = &role;
@@ -32,7 +35,7 @@ class Spinning {
         favourite_takes_calls_ = role == Role::kWarm;
         favourite_ = self;
       }
-      while (!done()) {
+      while (calls_on_all_cpus_ == 0 && !done()) {
         if (role != Role::kEager) GiveWay(self);
       }
       const void* expected = self;
@@ -62,6 +65,7 @@ class Spinning {
 
   std::atomic<int> free_;
   const bool enabled_;
+  const std::atomic<int>& calls_on_all_cpus_;
   std::atomic<const void*> favourite_ = nullptr;
   std::atomic<bool> favourite_takes_calls_ = false;
   std::atomic<Clock::time_point> expected_by_ = Clock::time_point::min();

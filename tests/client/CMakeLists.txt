@@ -2,8 +2,7 @@ find_package(nlohmann_json REQUIRED)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 add_executable(moed_client_tests ${tests} support.cc)
-target_compile_definitions(moed_client_tests PRIVATE
-  MOED_SOURCE_DIR="${PROJECT_SOURCE_DIR}" MOED_WITH_CUDA=$<BOOL:${MOED_WITH_CUDA}>)
+target_compile_definitions(moed_client_tests PRIVATE MOED_WITH_CUDA=$<BOOL:${MOED_WITH_CUDA}>)
 target_link_libraries(moed_client_tests PRIVATE
   moed_safetensors moed_test_support nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
 target_compile_options(moed_client_tests PRIVATE -O0)  # half the compile time of -O1

@@ -1,7 +1,5 @@
 #include "moed/tests/client/support.h"
 
-#include <cstdlib>
-
 #include "moed/client/cli/safetensors.h"
 
 namespace moed::client_tests {
@@ -10,11 +8,6 @@ testing::AssertionResult HasError(const absl::Status& status, absl::StatusCode c
                                   const std::string& words) {
   const bool matches = status.code() == code && status.message().find(words) != std::string::npos;
   return testing::AssertionResult(matches) << "the status is " << status;
-}
-
-std::string SourcePath(const std::string& relative) {
-  const char* root = std::getenv("MOED_SOURCE_DIR");
-  return std::filesystem::path(root != nullptr ? root : MOED_SOURCE_DIR) / relative;
 }
 
 Tensors LoadTensors(const std::string& path) {

@@ -18,6 +18,7 @@ using test::Eventually;
 using test::Process;
 using test::ProgramPath;
 using test::ServerProcess;
+using test::SourcePath;
 
 // Lets a server stop without waiting for idle clients to hang up.
 inline constexpr char kNoDrain[] = "--drain-seconds=0";
@@ -41,9 +42,6 @@ T Value(absl::StatusOr<T> result) {
   EXPECT_EQ(result.status(), absl::OkStatus());
   return result.ok() ? *std::move(result) : T();
 }
-
-// Under $MOED_SOURCE_DIR, or else the tree that the tests were built from.
-std::string SourcePath(const std::string& relative);
 
 using Tensors = std::map<std::string, v1::Tensor>;
 Tensors LoadTensors(const std::string& path);

@@ -14,4 +14,6 @@ add_test(NAME fuzz.safetensors COMMAND fuzz_safetensors 20000 ${tensor_files})
 
 add_executable(fuzz_request request_fuzzer.cc request_maker.cc watched_device.cc)
 target_link_libraries(fuzz_request PRIVATE moed_fuzz_driver moed_server)
+target_compile_definitions(fuzz_request PRIVATE
+  MOED_FUZZ_MODEL="${PROJECT_SOURCE_DIR}/tests/cases/layers/granite/model")
 add_test(NAME fuzz.request COMMAND fuzz_request 10000)

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "google/protobuf/stubs/logging.h"
 #include "moed/server/rpc/in_process.h"
 #include "moed/tests/fuzz/request_maker.h"
@@ -28,10 +29,14 @@ constexpr size_t kLeftoverBytes = 256 << 10;
 
 void RequireOk(const absl::Status& status) { Require(status.ok(), "success", status.ToString()); }
 
+bool BlamesFingerprint(const absl::Status& status) {
+  return absl::IsFailedPrecondition(status) && absl::StartsWith(status.message(), "fingerprint: ");
+}
+
 void RequireClientsFault(const absl::Status& status) {
   Require((absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status) ||
            absl::IsNotFound(status) || absl::IsPermissionDenied(status) ||
-           absl::IsUnimplemented(status)) &&
+           absl::IsUnimplemented(status) || BlamesFingerprint(status)) &&
               !status.message().empty(),
           "an error that blames the request", status.ToString());
 }
@@ -65,7 +70,8 @@ class Target {
                                                    .streams = 1,
                                                    .max_host_bytes = 16 << 20,
                                                    .max_buffer_bytes = uint64_t{2} * kBufferBytes,
-                                                   .lease_seconds = 86400});
+                                                   .lease_seconds = 86400},
+                                                  {MOED_FUZZ_MODEL});
     RequireOk(server.status());
     server_ = *std::move(server);
     v1::CreateBufferRequest create;

@@ -78,6 +78,9 @@ class RequestMaker {
     const bool takes_choices = op_ == "plan" || op_ == "permute";
     if (takes_choices && among({"ids", "packed", "mask", "slot_rows"})) return name == choices_;
     if (among({"row_tokens", "num_rows"})) return choices_ == "slot_rows" && !choose_.OneIn(4);
+    if (name == "layer") return true;
+    if (name == "fingerprint") return choose_.OneIn(32);
+    if (op_ == "forward" && among({"ids", "weights"})) return choices_ != "ids";
     if (name == "slot_rows" || (takes_choices && name == "layout")) return true;
     return choose_.OneIn(among({"layout", "quantization", "weights", "want", "data"}) ? 2 : 8);
   }
@@ -124,6 +127,7 @@ class RequestMaker {
 
   int IntOption(const std::string& name) {
     if (name == "top_k" && !choose_.Mischief()) return top_k_;
+    if (name == "layer" && !choose_.OneIn(16)) return choose_.Below(2);
     if (name == "num_experts" && !choose_.Mischief()) return experts_;
     if (choose_.OneIn(16)) return OddInt();
     if (name == "hadamard") return 32;
@@ -156,7 +160,8 @@ class RequestMaker {
 
   Form FormOf(const std::string& name) {
     using enum Content;
-    const int slots = choices_ == "mask" ? experts_ : top_k_;
+    if (name == "x" && op_ == "forward" && !choose_.OneIn(16)) return {{tokens_, kModelWidth}};
+    const int slots = choices_ == "mask" && op_ != "forward" ? experts_ : top_k_;
     if (name == "x") return {{tokens_, width_}, choose_.OneIn(4) ? kAnything : kFloats};
     if (name == "y") return {{rows_, width_}};
     if (name == "residual") return {{tokens_, width_}};
@@ -259,7 +264,8 @@ class RequestMaker {
   const int width_;
   const int rows_;
   std::string op_;
-  std::string_view choices_;  // the input that gives Plan or Permute its choices
+  std::string_view
+      choices_;  // the input that gives Plan or Permute its choices; Forward gates for "ids"
   const google::protobuf::Descriptor* outputs_ = nullptr;
 };
 

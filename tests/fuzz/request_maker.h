@@ -33,6 +33,8 @@ class Choices {
 };
 
 constexpr int kBufferBytes = 1 << 16;
+// Of the model that the server has.
+constexpr int kModelWidth = 64;
 
 // Slices name `handle`, a buffer of kBufferBytes.
 v1::ExchangeRequest MakeRequest(Choices& choices, const std::string& handle);

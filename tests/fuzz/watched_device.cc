@@ -1,6 +1,6 @@
 #include "moed/tests/fuzz/watched_device.h"
 
-#include <vector>
+#include <new>
 
 namespace moed::fuzz {
 namespace {
@@ -12,14 +12,16 @@ std::span<std::byte> first_buffer;
 
 class HeapMemory final : public server::Memory {
  public:
-  explicit HeapMemory(size_t bytes) : storage_(bytes), bytes_(storage_) {}
+  explicit HeapMemory(size_t bytes) : bytes_(new (kAlignment) std::byte[bytes](), bytes) {}
+  ~HeapMemory() override { operator delete[](bytes_.data(), kAlignment); }
 
   std::span<std::byte> bytes() const override { return bytes_; }
   bool on_host() const override { return true; }
 
  private:
-  std::vector<std::byte> storage_;
-  std::span<std::byte> bytes_;
+  static constexpr std::align_val_t kAlignment{server::kMemoryAlignment};
+
+  const std::span<std::byte> bytes_;
 };
 
 class WatchedDevice final : public server::Device {
@@ -40,6 +42,11 @@ class WatchedDevice final : public server::Device {
   void Activate() override { cpu_->Activate(); }
   void Free(MemoryKind kind, std::byte* memory) override { cpu_->Free(kind, memory); }
   absl::StatusOr<std::unique_ptr<server::Stream>> NewStream() override { return cpu_->NewStream(); }
+  absl::StatusOr<uint64_t> FreeBytes() override { return cpu_->FreeBytes(); }
+  // On the heap, where ASan sees a read past the weights' end.
+  absl::StatusOr<std::unique_ptr<server::Memory>> NewResident(size_t bytes) override {
+    return std::make_unique<HeapMemory>(bytes);
+  }
   absl::StatusOr<std::unique_ptr<server::Memory>> OpenIpc(
       const server::CudaIpcRegion& region) override {
     return cpu_->OpenIpc(region);

@@ -3,7 +3,8 @@ add_compile_options(-O0)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 list(APPEND tests
-  buffer_calls.cc connection.cc fake_device.cc fixture.cc main.cc moed_program.cc op_case.cc)
+  buffer_calls.cc connection.cc fake_device.cc fixture.cc layer_cases.cc main.cc moed_program.cc
+  op_case.cc)
 add_executable(moed_server_tests ${tests})
 target_link_libraries(moed_server_tests PRIVATE
   moed_server moed_reference moed_test_support GTest::gtest PkgConfig::MOED_CRYPTO)

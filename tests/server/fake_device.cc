@@ -112,6 +112,11 @@ class FakeStream final : public server::Stream {
       return absl::InternalError("a move must be within device or pinned memory");
     }
     ++controls_.launches;
+    for (const server::Move& move : work.before) {
+      if (move.from != nullptr && memory_.KindOf(move.from, move.bytes) == MemoryKind::kPinned) {
+        controls_.uploaded_bytes += move.bytes;
+      }
+    }
     queue_.emplace_back([this, work] { return server::RunOnHost(work, nullptr, status_word_); });
     return absl::OkStatus();
   }
@@ -123,7 +128,8 @@ class FakeStream final : public server::Stream {
       return absl::InternalError("a copy must be from pinned memory to the device, or back");
     }
     ++controls_.copies;
-    if (source == MemoryKind::kDevice) controls_.downloaded_bytes += bytes;
+    (source == MemoryKind::kDevice ? controls_.downloaded_bytes : controls_.uploaded_bytes) +=
+        bytes;
     queue_.emplace_back([=] {
       std::memcpy(to, from, bytes);
       return absl::OkStatus();
@@ -204,6 +210,13 @@ class FakeDevice final : public server::Device {
 
   absl::StatusOr<std::unique_ptr<server::Stream>> NewStream() override {
     return std::make_unique<FakeStream>(memory_, controls_);
+  }
+
+  absl::StatusOr<uint64_t> FreeBytes() override { return controls_.free_bytes.load(); }
+
+  absl::StatusOr<std::unique_ptr<server::Memory>> NewResident(size_t bytes) override {
+    MOED_ASSIGN_OR_RETURN(std::byte* const memory, Allocate(MemoryKind::kDevice, bytes));
+    return std::make_unique<FakeBuffer>(*this, std::span(memory, bytes));
   }
 
   absl::StatusOr<std::unique_ptr<server::Memory>> NewBuffer(size_t bytes) override {

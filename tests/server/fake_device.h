@@ -23,9 +23,11 @@ struct FakeControls {
   std::atomic<bool> lost = false;
   std::atomic<bool> stalled = false;
   std::atomic<uint64_t> largest_allocation = UINT64_MAX;
+  std::atomic<uint64_t> free_bytes = uint64_t{8} << 30;  // as it reports them
 
   std::atomic<int> launches = 0;  // eager or replayed
   std::atomic<int> copies = 0;
+  std::atomic<uint64_t> uploaded_bytes = 0;  // by copies and by moves
   std::atomic<uint64_t> downloaded_bytes = 0;
   std::atomic<int> allocations = 0;
   std::atomic<int> live_allocations = 0;

@@ -38,6 +38,11 @@ void ServerTest::RestartWith(server::ServerOptions options) {
   unix_connection_ = std::make_unique<Connection>(options.listen.back());
 }
 
+void ServerTest::Serve(const server::ModelChoice& model, const server::Limits& limits) {
+  ASSERT_NO_FATAL_FAILURE(RestartWith({.limits = limits, .model = model}));
+  ASSERT_TRUE(Eventually([&] { return Health(connection()) == "SERVING"; }));
+}
+
 reference::Tensors ServerTest::Answer(const OpCase& call) const {
   absl::StatusOr<reference::Tensors> got = Send(connection(), call);
   EXPECT_OK(got.status()) << call.ToString();

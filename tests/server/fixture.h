@@ -31,6 +31,9 @@ class ServerTest : public testing::TestWithParam<const char*> {
   void Restart(const server::Limits& limits) { RestartWith({.limits = limits}); }
   // Sets `listen` and `drain` itself.
   void RestartWith(server::ServerOptions options);
+  // Restarts with the model, and returns when it is loaded.
+  void Serve(const server::ModelChoice& model,
+             const server::Limits& limits = {.streams = kStreams});
   void Stop() { server_.reset(); }
 
   bool HasGraphs() const { return std::string(GetParam()) != "cpu"; }

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 
 #include "moed/server/program.h"
@@ -22,6 +23,7 @@ void ObeySignals(const sigset_t& signals, FakeControls& controls, const server::
 absl::StatusOr<std::unique_ptr<server::Device>> OpenBreakableDevice(const server::Flags& /*flags*/,
                                                                     const server::Log& log) {
   static FakeControls controls;
+  controls.Stall(std::getenv("MOED_FAKE_STALLED") != nullptr);
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, kLoseDeviceSignal);

@@ -19,6 +19,8 @@ constexpr const char* kAnyPort = "--listen=127.0.0.1:0";
 constexpr const char* kOnFakeDevice = "--serve-on-fake-device";
 constexpr int kLoseDeviceSignal = SIGUSR1;
 constexpr int kToggleStallSignal = SIGUSR2;
+// A setting of its environment.
+constexpr const char* kStartStalled = "MOED_FAKE_STALLED=1";
 
 class Moed : public ServerProcess {
  public:

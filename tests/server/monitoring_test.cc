@@ -10,6 +10,7 @@
 #include "moed/server/runtime/file_descriptor.h"
 #include "moed/tests/server/buffer_calls.h"
 #include "moed/tests/server/fixture.h"
+#include "moed/tests/server/layer_cases.h"
 #include "moed/v1/ops.pb.h"
 
 namespace moed::test {
@@ -70,6 +71,25 @@ TEST_P(Metrics, CountCallsErrorsStagesGraphsAndLoad) {
     EXPECT_EQ(series.contains(name) ? series.at(name) : -1, value) << name;
   }
   for (const auto& [name, value] : series) EXPECT_FALSE(name.starts_with("moed_forged"));
+}
+
+TEST_P(Metrics, DescribeTheModelAndCountEachLayersTokens) {
+  RestartWith({.metrics_listen = "127.0.0.1:0", .model = {kQwen.model()}});
+  ASSERT_TRUE(Eventually([&] { return Health(connection()) == "SERVING"; }));
+  for (int turn = 0; turn < 2; ++turn) EXPECT_OK(StatusOf(kQwen.Call()));
+  EXPECT_FALSE(StatusOf(kQwen.Call(R"(want: "y")")).ok());
+  const v1::Model model = Info().model();
+  const std::map<std::string, double> series = Scrape(server().metrics_address());
+  const std::map<std::string, double> expected = {
+      {R"(moed_calls_total{method="Forward",code="OK"})", 2},
+      {R"(moed_forward_tokens_total{layer="0"})", 0},
+      {R"(moed_forward_tokens_total{layer="1"})", 2 * 19},
+      {R"(moed_model_info{type="qwen3_moe",fingerprint=")" + model.fingerprint() + "\"}", 1},
+      {"moed_weight_bytes", model.weight_bytes()},
+      {"moed_loaded_weight_bytes", model.weight_bytes()}};
+  for (const auto& [name, value] : expected) {
+    EXPECT_EQ(series.contains(name) ? series.at(name) : -1, value) << name;
+  }
 }
 
 MOED_TEST_ON(Metrics, "cpu", "fake", "cuda");

@@ -28,7 +28,7 @@ constexpr const char* kDeepSeekRouter =
 
 MessagePointer NewMessage(const std::string& name) {
   const protobuf::Descriptor* type =
-      v1::RouteRequest::descriptor()->file()->FindMessageTypeByName(name);
+      protobuf::DescriptorPool::generated_pool()->FindMessageTypeByName("moed.v1." + name);
   return MessagePointer(protobuf::MessageFactory::generated_factory()->GetPrototype(type)->New());
 }
 

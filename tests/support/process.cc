@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <thread>
 
@@ -37,6 +38,11 @@ std::vector<std::string> Announced(const std::string& log) {
 
 std::string ProgramPath(const std::string& name) {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
+}
+
+std::string SourcePath(const std::string& relative) {
+  const char* root = std::getenv("MOED_SOURCE_DIR");
+  return std::filesystem::path(root != nullptr ? root : MOED_SOURCE_DIR) / relative;
 }
 
 bool Eventually(absl::FunctionRef<bool()> condition) {

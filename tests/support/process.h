@@ -14,6 +14,8 @@ namespace moed::test {
 
 // A program that was built beside this one.
 std::string ProgramPath(const std::string& name);
+// Under $MOED_SOURCE_DIR, or else the tree that the tests were built from.
+std::string SourcePath(const std::string& relative);
 
 // Polls until the condition holds, or gives up after a time that only a fault can explain.
 bool Eventually(absl::FunctionRef<bool()> condition);

@@ -101,6 +101,18 @@ class CudaDevice final : public Device {
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream() override { return NewCudaStream(); }
 
+  absl::StatusOr<uint64_t> FreeBytes() override {
+    size_t free = 0;
+    size_t total = 0;
+    MOED_RETURN_IF_ERROR(CheckCuda(cudaMemGetInfo(&free, &total), "asking for the free memory"));
+    return free;
+  }
+
+  absl::StatusOr<std::unique_ptr<Memory>> NewResident(size_t bytes) override {
+    MOED_ASSIGN_OR_RETURN(std::byte* const memory, AllocateWithCuda(false, bytes));
+    return std::make_unique<CudaBuffer>(std::span(memory, bytes), info_.uuid);
+  }
+
   absl::StatusOr<std::unique_ptr<Memory>> NewBuffer(size_t bytes) override {
     const size_t whole = RoundUp(bytes, kIpcBlockBytes);
     MOED_ASSIGN_OR_RETURN(std::byte* const memory, AllocateWithCuda(false, whole));

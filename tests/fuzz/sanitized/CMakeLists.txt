@@ -53,16 +53,18 @@ target_compile_definitions(kernels PUBLIC MOED_WITH_CUDA=0 PRIVATE HWY_COMPILE_O
 target_compile_options(kernels PRIVATE -march=native)
 target_link_libraries(kernels PRIVATE hwy::hwy)
 
-file(GLOB server_sources CONFIGURE_DEPENDS ${root}/server/rpc/*.cc ${root}/server/runtime/*.cc)
+file(GLOB server_sources CONFIGURE_DEPENDS
+  ${root}/server/model/*.cc ${root}/server/rpc/*.cc ${root}/server/runtime/*.cc)
 set_source_files_properties(${root}/server/runtime/placement.cc PROPERTIES
   COMPILE_DEFINITIONS PlaceOperands=PlaceWithoutGaps)
 add_library(server STATIC ${server_sources})
 target_compile_definitions(server PUBLIC MOED_VERSION="fuzz")
-target_link_libraries(server PUBLIC kernels messages)
+target_link_libraries(server PUBLIC kernels messages model)
 
 add_executable(fuzz_request
   ../request_fuzzer.cc ../request_maker.cc ../watched_device.cc guarded_placement.cc)
-target_compile_definitions(fuzz_request PRIVATE MOED_FUZZ_SANITIZED)
+target_compile_definitions(fuzz_request PRIVATE
+  MOED_FUZZ_SANITIZED MOED_FUZZ_MODEL="${root}/tests/cases/layers/granite/model")
 # The fuzzer should follow the server's branches, not those that make its input.
 target_compile_options(fuzz_request PRIVATE -fno-sanitize=all)
 target_link_libraries(fuzz_request PRIVATE server)
