@@ -1,7 +1,8 @@
-"""Routing and dispatch for Mixture-of-Experts layers, on NumPy and PyTorch tensors."""
+"""Mixture-of-Experts layers and their stages, on NumPy and PyTorch tensors."""
 
 from typing import TYPE_CHECKING
 
+from moed._layers import Layer, load_layer
 from moed._models import ModelOptions, load_model_config
 from moed._native import (
     __version__,
@@ -11,10 +12,12 @@ from moed._native import (
     known_model_types,
     set_num_threads,
 )
-from moed._ops import dispatch, permute, plan, quantize, route, sort_chunks, unpermute
+from moed._ops import dispatch, experts, permute, plan, quantize, route, sort_chunks, unpermute
 from moed._options import Layout, Quantization, Router
 from moed._results import (
     DispatchResult,
+    ExpertsResult,
+    ForwardResult,
     PermuteResult,
     PlanResult,
     QuantizeResult,
@@ -44,6 +47,9 @@ __all__ = [
     "AsyncClient",
     "Client",
     "DispatchResult",
+    "ExpertsResult",
+    "ForwardResult",
+    "Layer",
     "Layout",
     "ModelOptions",
     "PermuteResult",
@@ -59,8 +65,10 @@ __all__ = [
     "built_with_cuda",
     "check_faults",
     "dispatch",
+    "experts",
     "get_num_threads",
     "known_model_types",
+    "load_layer",
     "load_model_config",
     "permute",
     "plan",

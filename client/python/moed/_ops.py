@@ -10,10 +10,11 @@ from typing import Literal
 
 from moed._call import call
 from moed._frameworks import dtype_name
-from moed._options import Layout, Quantization, Router
+from moed._options import ExpertActivation, Layout, Quantization, Router
 from moed._results import (
     Array,
     DispatchResult,
+    ExpertsResult,
     PermuteResult,
     PlanResult,
     QuantizeResult,
@@ -23,6 +24,57 @@ from moed._results import (
 )
 
 UnusedRows = Literal["zero", "unwritten"]
+
+
+def experts(
+    x: Array,
+    ids: Array,
+    weights: Array,
+    gate_up: Array,
+    down: Array,
+    *,
+    gate_up_scales: Array | None = None,
+    down_scales: Array | None = None,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    activation: ExpertActivation = "silu",
+    limit: float = 0.0,
+    alpha: float = 1.702,
+    interleaved: bool = False,
+    transposed: bool = False,
+    weigh_input: bool = False,
+    first_expert: int = 0,
+    x_dtype: object = None,
+    want: Sequence[str] = (),
+    out: Mapping[str, Array] | None = None,
+) -> ExpertsResult[Array]:
+    """Runs `x` [T, H] through the experts in `ids` [T, K], and sums their answers by weight.
+
+    `gate_up` is [E, 2 I, H] and `down` is [E, H, I]. They are read in place, and so must be
+    contiguous. `x_dtype` is x's (the default) or float32. There is no gradient.
+    """
+    arguments = {
+        "x": x,
+        "ids": ids,
+        "weights": weights,
+        "gate_up": gate_up,
+        "down": down,
+        "gate_up_scales": gate_up_scales,
+        "down_scales": down_scales,
+        "gate_up_bias": gate_up_bias,
+        "down_bias": down_bias,
+        "activation": activation,
+        "limit": limit,
+        "alpha": alpha,
+        "interleaved": interleaved,
+        "transposed": transposed,
+        "weigh_input": weigh_input,
+        "first_expert": first_expert,
+        "x_dtype": None if x_dtype is None else dtype_name(x_dtype),
+        "want": want,
+        "out": out,
+    }
+    return call("experts", arguments, ExpertsResult)
 
 
 def route(

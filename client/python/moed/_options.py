@@ -64,5 +64,27 @@ class Quantization:
     rows_per_expert: int = 0
 
 
+ExpertActivation = Literal["silu", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertOptions:
+    """What a layer's experts compute. `moed.experts` takes these as keywords."""
+
+    activation: ExpertActivation = "silu"
+    limit: float = 0.0
+    alpha: float = 1.702
+    interleaved: bool = False
+    transposed: bool = False
+    weigh_input: bool = False
+    first_expert: int = 0
+
+
 # By the name of the argument that takes each.
-GROUPS: dict[str, type] = {"router": Router, "layout": Layout, "quantization": Quantization}
+GROUPS: dict[str, type] = {
+    "router": Router,
+    "layout": Layout,
+    "quantization": Quantization,
+    "experts": ExpertOptions,
+    "shared": ExpertOptions,
+}

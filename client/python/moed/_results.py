@@ -103,6 +103,18 @@ class UnpermuteResult(Result[Array]):
     x: Array  # [T, H]
 
 
+class ExpertsResult(Result[Array]):
+    x: Array  # [T, H]
+
+
+class ForwardResult(Result[Array]):
+    """The gate's choices come when `want` names them."""
+
+    x: Array  # [T, H]
+    ids: Array  # [T, K] int32
+    weights: Array  # [T, K] float32
+
+
 class QuantizeResult(Result[Array]):
     y: Array  # [T, H], or [T * K, H]
     scales: Array  # where they are computed

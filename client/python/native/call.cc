@@ -70,6 +70,9 @@ bool Call::ReadInputs(Fields inputs) {
     }
     View view = CheckedView(field.name, framework, given);
     if (!view.contiguous) {
+      if (Has(field.role, Role::kResident)) {
+        Raise(PyExc_ValueError, field.name, ": is not contiguous, and a call never copies weights");
+      }
       view = CheckedView(field.name, framework, copies_.emplace_back(framework.Contiguous(given)));
     }
     Check(internal::CheckPointer(field.name, view.tensor));
@@ -191,12 +194,9 @@ void Call::AllocateOutputs(Fields outputs, size_t workspace_bytes) {
 void Call::Run(Launch launch) {
   const bool on_cpu = device_.kind == DeviceKind::kCpu;
   if (!on_cpu) context_.stream = framework_->CurrentStream(device_.index);
-  absl::Status status;
-  {
-    const nb::gil_scoped_release unlocked;
-    status = on_cpu ? LaunchOnCpu(context_, launch) : LaunchOnCuda(device_.index, context_, launch);
-  }
-  Check(status);
+  Check(WithoutGil([&] {
+    return on_cpu ? LaunchOnCpu(context_, launch) : LaunchOnCuda(device_.index, context_, launch);
+  }));
 }
 
 }  // namespace moed::python

@@ -4,10 +4,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <charconv>
 #include <type_traits>
 
 #include "moed/client/python/native/call.h"
+#include "moed/client/python/native/checkpoint.h"
 #include "moed/client/python/native/options.h"
 #include "moed/models/model_options.h"
 
@@ -75,8 +75,9 @@ constexpr std::array<BoundOp, sizeof...(Ops)> Bind() {
 }
 
 const BoundOp& OpNamed(std::string_view name) {
-  static constexpr auto kOps = Bind<Route, Plan, Permute, Unpermute, Quantize, Dispatch, SortChunks,
-                                    RouteGradient, PermuteGradient, UnpermuteGradient>();
+  static constexpr auto kOps =
+      Bind<Experts, Forward, Route, Plan, Permute, Unpermute, Quantize, Dispatch, SortChunks,
+           RouteGradient, PermuteGradient, UnpermuteGradient>();
   const auto found = std::ranges::find(kOps, name, &BoundOp::name);
   if (found == kOps.end()) Raise(PyExc_ValueError, "op: ", std::string(name), " is unknown");
   return *found;
@@ -98,39 +99,9 @@ nb::object TryRun(std::string_view op, const nb::dict& arguments,
   return result;
 }
 
-// The double that prints as `value` does, so that a config's 2.827 is 2.827 in Python too.
-double Widen(float value) {
-  std::array<char, 32> text = {};
-  const char* end = std::to_chars(text.begin(), text.end(), value).ptr;
-  double wide = 0;
-  std::from_chars(text.data(), end, wide);
-  return wide;
-}
-
-// The arguments of moed.Router.
-nb::dict RouterFields(const RouterOptions& router) {
-  constexpr const char* kScores[] = {"softmax", "sigmoid", "sqrt_softplus", "sparse_mixer"};
-  nb::dict fields;
-  fields["top_k"] = router.top_k;
-  fields["score"] = kScores[static_cast<int>(router.score)];
-  fields["groups"] = router.groups;
-  fields["top_groups"] = router.top_groups;
-  fields["group_terms"] = router.group_terms;
-  fields["renormalize"] = router.renormalize;
-  fields["scale"] = Widen(router.scale);
-  fields["norm_order"] = Widen(router.norm_order);
-  fields["norm_epsilon"] = Widen(router.norm_epsilon);
-  fields["soft_cap"] = Widen(router.soft_cap);
-  fields["jitter"] = Widen(router.jitter);
-  fields["shared_experts"] = router.shared_experts;
-  fields["shared_logits"] = router.shared_logits;
-  fields["zero_experts"] = router.zero_experts;
-  return fields;
-}
-
 nb::tuple ModelTuple(absl::StatusOr<ModelOptions> result) {
   const ModelOptions model = Checked(std::move(result));
-  return nb::make_tuple(model.model_type, RouterFields(model.router), model.num_experts,
+  return nb::make_tuple(model.model_type, AsDict(model.router), model.num_experts,
                         model.weigh_input, model.inputs);
 }
 
@@ -141,6 +112,13 @@ void DefineOps(nb::module_& module) {
   module.def("input_names", [](std::string_view op) {
     nb::list names;
     for (const Field& field : OpNamed(op).inputs()) names.append(field.key);
+    return names;
+  });
+  module.def("resident_names", [](std::string_view op) {
+    nb::list names;
+    for (const Field& field : OpNamed(op).inputs()) {
+      if (Has(field.role, Role::kResident)) names.append(field.key);
+    }
     return names;
   });
 }
@@ -165,13 +143,7 @@ void DefineModels(nb::module_& module) {
 void DefineDevices(nb::module_& module) {
   module.def("built_with_cuda", BuiltWithCuda, "Whether this build has the CUDA kernels.");
   module.def(
-      "check_faults",
-      [] {
-        Check([] {
-          const nb::gil_scoped_release unlocked;
-          return TakeCudaFault();
-        }());
-      },
+      "check_faults", [] { Check(WithoutGil(TakeCudaFault)); },
       "Waits for the GPUs that moed has used, and raises ValueError if a kernel has met a bad "
       "value since the last check. On the CPU the op itself raises.");
   module.def("get_num_threads", CpuThreads, "How many threads share an op on the CPU.");
@@ -195,5 +167,6 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = MOED_VERSION;
   moed::python::DefineOps(module);
   moed::python::DefineModels(module);
+  moed::python::DefineCheckpoint(module);
   moed::python::DefineDevices(module);
 }

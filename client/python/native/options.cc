@@ -2,7 +2,8 @@
 
 #include <structmember.h>
 
-#include <initializer_list>
+#include <array>
+#include <charconv>
 #include <optional>
 
 #include "moed/client/python/native/tensors.h"
@@ -48,44 +49,43 @@ void Read(const char* field, nb::handle value, DType& option) {
   if (option == DType::kNone) Refuse(PyExc_ValueError, field, value, "a dtype that an op takes");
 }
 
-// `names` are in the order of the enum's values.
-template <class Enum>
-void ReadEnum(const char* field, nb::handle value, std::initializer_list<std::string_view> names,
-              Enum& option) {
+// An enum's names, in the order of its values.
+constexpr auto NamesOf(Score /*kind*/) {
+  return std::array{"softmax", "sigmoid", "sqrt_softplus", "sparse_mixer"};
+}
+constexpr auto NamesOf(Drop /*kind*/) { return std::array{"last", "lightest"}; }
+constexpr auto NamesOf(Format /*kind*/) { return std::array{"fp8_e4m3", "fp8_e5m2", "int8"}; }
+constexpr auto NamesOf(Scaling /*kind*/) {
+  return std::array{"per_group", "per_row", "static", "per_expert"};
+}
+constexpr auto NamesOf(ScaleLayout /*kind*/) {
+  return std::array{"row_major", "transposed", "transposed_ue8m0"};
+}
+constexpr auto NamesOf(Activation /*kind*/) { return std::array{"none", "silu_mul"}; }
+constexpr auto NamesOf(UnusedRows /*kind*/) { return std::array{"zero", "unwritten"}; }
+constexpr auto NamesOf(ExpertActivation /*kind*/) {
+  return std::array{"silu", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"};
+}
+
+template <class T>
+concept NamedEnum = requires(T value) {
+  NamesOf(value);
+};
+
+template <NamedEnum Enum>
+void Read(const char* field, nb::handle value, Enum& option) {
+  static constexpr auto kNames = NamesOf(Enum{});
   const bool is_text = nb::isinstance<nb::str>(value);
-  const auto found = is_text ? std::ranges::find(names, TextOf(value)) : names.end();
-  option = static_cast<Enum>(found - names.begin());
-  if (found != names.end()) return;
+  const auto found = is_text ? std::ranges::find(kNames, TextOf(value)) : kNames.end();
+  option = static_cast<Enum>(found - kNames.begin());
+  if (found != kNames.end()) return;
   std::string expected = "one of";
-  for (const std::string_view name : names) expected.append(" '").append(name).append("'");
+  for (const char* name : kNames) expected.append(" '").append(name).append("'");
   Refuse(is_text ? PyExc_ValueError : PyExc_TypeError, field, value, expected);
 }
 
-void Read(const char* field, nb::handle value, Score& option) {
-  ReadEnum(field, value, {"softmax", "sigmoid", "sqrt_softplus", "sparse_mixer"}, option);
-}
-void Read(const char* field, nb::handle value, Drop& option) {
-  ReadEnum(field, value, {"last", "lightest"}, option);
-}
-void Read(const char* field, nb::handle value, Format& option) {
-  ReadEnum(field, value, {"fp8_e4m3", "fp8_e5m2", "int8"}, option);
-}
-void Read(const char* field, nb::handle value, Scaling& option) {
-  ReadEnum(field, value, {"per_group", "per_row", "static", "per_expert"}, option);
-}
-void Read(const char* field, nb::handle value, ScaleLayout& option) {
-  ReadEnum(field, value, {"row_major", "transposed", "transposed_ue8m0"}, option);
-}
-void Read(const char* field, nb::handle value, Activation& option) {
-  ReadEnum(field, value, {"none", "silu_mul"}, option);
-}
-void Read(const char* field, nb::handle value, UnusedRows& option) {
-  ReadEnum(field, value, {"zero", "unwritten"}, option);
-}
-
-void Read(const char* field, nb::handle value, RouterOptions& router);
-void Read(const char* field, nb::handle value, LayoutOptions& layout);
 void Read(const char* field, nb::handle value, QuantizationOptions& quantization);
+void Read(const char* field, nb::handle value, LayoutOptions& layout);
 
 template <class T>
 void Read(const char* field, nb::handle value, std::optional<T>& option) {
@@ -96,7 +96,12 @@ void Read(const char* field, nb::handle value, std::optional<T>& option) {
 // is remembered, since looking up a Router's sixteen names took a tenth of a call.
 class OptionField {
  public:
-  explicit OptionField(const char* name) : name_(name) {}
+  OptionField(const char* name, const char* path)
+      : name_(name), path_(path), key_(PyUnicode_InternFromString(name)) {}
+
+  const char* name() const { return name_; }
+  const char* path() const { return path_; }  // such as "router.top_k"
+  nb::handle key() const { return key_; }
 
   // Null if `owner` has no such field.
   PyObject* In(nb::handle owner) {
@@ -109,78 +114,135 @@ class OptionField {
         slot_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member;
       }
     }
-    return PyObject_GetAttrString(owner.ptr(), name_);
+    return PyObject_GetAttr(owner.ptr(), key_.ptr());
   }
 
  private:
   const char* name_;
+  const char* path_;
+  nb::handle key_;
   nb::handle type_;
   PyMemberDef* slot_ = nullptr;
 };
 
-#define MOED_READ_FIELD(group, name)                              \
-  do {                                                            \
-    static OptionField reader(#name);                             \
-    const nb::object given = nb::steal(reader.In(value));         \
-    if (!given) Refuse(PyExc_TypeError, field, value, kExpected); \
-    Read(#group "." #name, given, (group).name);                  \
+#define MOED_VISIT_FIELD(group, name)                  \
+  do {                                                 \
+    static OptionField field(#name, #group "." #name); \
+    visit(field, (group).name);                        \
   } while (false)
 
+void VisitFields(RouterOptions& router, const auto& visit) {
+  MOED_VISIT_FIELD(router, top_k);
+  MOED_VISIT_FIELD(router, score);
+  MOED_VISIT_FIELD(router, groups);
+  MOED_VISIT_FIELD(router, top_groups);
+  MOED_VISIT_FIELD(router, group_terms);
+  MOED_VISIT_FIELD(router, renormalize);
+  MOED_VISIT_FIELD(router, scale);
+  MOED_VISIT_FIELD(router, norm_order);
+  MOED_VISIT_FIELD(router, norm_epsilon);
+  MOED_VISIT_FIELD(router, soft_cap);
+  MOED_VISIT_FIELD(router, jitter);
+  MOED_VISIT_FIELD(router, shared_experts);
+  MOED_VISIT_FIELD(router, shared_weight);
+  MOED_VISIT_FIELD(router, shared_logits);
+  MOED_VISIT_FIELD(router, zero_experts);
+  MOED_VISIT_FIELD(router, replica_rotation);
+}
+
+void VisitFields(LayoutOptions& layout, const auto& visit) {
+  MOED_VISIT_FIELD(layout, num_experts);
+  MOED_VISIT_FIELD(layout, first_expert);
+  MOED_VISIT_FIELD(layout, local_experts);
+  MOED_VISIT_FIELD(layout, expert_stride);
+  MOED_VISIT_FIELD(layout, align);
+  MOED_VISIT_FIELD(layout, rows);
+  MOED_VISIT_FIELD(layout, truncate);
+  MOED_VISIT_FIELD(layout, expert_capacity);
+  MOED_VISIT_FIELD(layout, drop);
+  MOED_VISIT_FIELD(layout, pad_to_capacity);
+  MOED_VISIT_FIELD(layout, merge_duplicates);
+  MOED_VISIT_FIELD(layout, ranks);
+  MOED_VISIT_FIELD(layout, max_choices);
+}
+
+void VisitFields(QuantizationOptions& quantization, const auto& visit) {
+  MOED_VISIT_FIELD(quantization, format);
+  MOED_VISIT_FIELD(quantization, hadamard);
+  MOED_VISIT_FIELD(quantization, hadamard_in_f32);
+  MOED_VISIT_FIELD(quantization, scaling);
+  MOED_VISIT_FIELD(quantization, group_size);
+  MOED_VISIT_FIELD(quantization, min_magnitude);
+  MOED_VISIT_FIELD(quantization, power_of_two);
+  MOED_VISIT_FIELD(quantization, scale_layout);
+  MOED_VISIT_FIELD(quantization, activation);
+  MOED_VISIT_FIELD(quantization, rows_per_expert);
+}
+
+void VisitFields(ExpertOptions& experts, const auto& visit) {
+  MOED_VISIT_FIELD(experts, activation);
+  MOED_VISIT_FIELD(experts, limit);
+  MOED_VISIT_FIELD(experts, alpha);
+  MOED_VISIT_FIELD(experts, interleaved);
+  MOED_VISIT_FIELD(experts, transposed);
+  MOED_VISIT_FIELD(experts, weigh_input);
+  MOED_VISIT_FIELD(experts, first_expert);
+}
+
+void ReadGroup(const char* group, nb::handle value, const char* expected, auto& options) {
+  // A str has a `format` too, so an error about a quantization would be about that method.
+  if (nb::isinstance<nb::str>(value)) Refuse(PyExc_TypeError, group, value, expected);
+  VisitFields(options, [&](OptionField& field, auto& option) {
+    const nb::object given = nb::steal(field.In(value));
+    if (!given) Refuse(PyExc_TypeError, group, value, expected);
+    Read(field.path(), given, option);
+  });
+}
+
 void Read(const char* field, nb::handle value, RouterOptions& router) {
-  constexpr const char* kExpected = "a moed.Router";
-  MOED_READ_FIELD(router, top_k);
-  MOED_READ_FIELD(router, score);
-  MOED_READ_FIELD(router, groups);
-  MOED_READ_FIELD(router, top_groups);
-  MOED_READ_FIELD(router, group_terms);
-  MOED_READ_FIELD(router, renormalize);
-  MOED_READ_FIELD(router, scale);
-  MOED_READ_FIELD(router, norm_order);
-  MOED_READ_FIELD(router, norm_epsilon);
-  MOED_READ_FIELD(router, soft_cap);
-  MOED_READ_FIELD(router, jitter);
-  MOED_READ_FIELD(router, shared_experts);
-  MOED_READ_FIELD(router, shared_weight);
-  MOED_READ_FIELD(router, shared_logits);
-  MOED_READ_FIELD(router, zero_experts);
-  MOED_READ_FIELD(router, replica_rotation);
+  ReadGroup(field, value, "a moed.Router", router);
 }
-
 void Read(const char* field, nb::handle value, LayoutOptions& layout) {
-  constexpr const char* kExpected = "a moed.Layout";
-  MOED_READ_FIELD(layout, num_experts);
-  MOED_READ_FIELD(layout, first_expert);
-  MOED_READ_FIELD(layout, local_experts);
-  MOED_READ_FIELD(layout, expert_stride);
-  MOED_READ_FIELD(layout, align);
-  MOED_READ_FIELD(layout, rows);
-  MOED_READ_FIELD(layout, truncate);
-  MOED_READ_FIELD(layout, expert_capacity);
-  MOED_READ_FIELD(layout, drop);
-  MOED_READ_FIELD(layout, pad_to_capacity);
-  MOED_READ_FIELD(layout, merge_duplicates);
-  MOED_READ_FIELD(layout, ranks);
-  MOED_READ_FIELD(layout, max_choices);
+  ReadGroup(field, value, "a moed.Layout", layout);
+}
+void Read(const char* field, nb::handle value, QuantizationOptions& quantization) {
+  ReadGroup(field, value, "a moed.Quantization", quantization);
+}
+void Read(const char* field, nb::handle value, ExpertOptions& experts) {
+  ReadGroup(field, value, "a layer's ExpertOptions", experts);
 }
 
-void Read(const char* field, nb::handle value, QuantizationOptions& quantization) {
-  constexpr const char* kExpected = "a moed.Quantization";
-  // A str has a `format` too, so the error would be about that method.
-  if (nb::isinstance<nb::str>(value)) Refuse(PyExc_TypeError, field, value, kExpected);
-  MOED_READ_FIELD(quantization, format);
-  MOED_READ_FIELD(quantization, hadamard);
-  MOED_READ_FIELD(quantization, hadamard_in_f32);
-  MOED_READ_FIELD(quantization, scaling);
-  MOED_READ_FIELD(quantization, group_size);
-  MOED_READ_FIELD(quantization, min_magnitude);
-  MOED_READ_FIELD(quantization, power_of_two);
-  MOED_READ_FIELD(quantization, scale_layout);
-  MOED_READ_FIELD(quantization, activation);
-  MOED_READ_FIELD(quantization, rows_per_expert);
+// The double that prints as `value` does, so that a config's 2.827 is 2.827 in Python too.
+double Widen(float value) {
+  std::array<char, 32> text = {};
+  const char* end = std::to_chars(text.begin(), text.end(), value).ptr;
+  double wide = 0;
+  std::from_chars(text.data(), end, wide);
+  return wide;
+}
+
+nb::dict GroupAsDict(auto& options) {
+  const nb::dict fields;
+  VisitFields(options, [&]<class T>(const OptionField& field, T option) {
+    if constexpr (NamedEnum<T>) {
+      fields[field.key()] = NamesOf(option)[static_cast<size_t>(option)];
+    } else if constexpr (std::is_same_v<T, float>) {
+      fields[field.key()] = Widen(option);
+    } else {
+      fields[field.key()] = option;
+    }
+  });
+  return fields;
 }
 
 #define MOED_READ_ARGUMENT(name) \
   if (const nb::handle value = Find(arguments, MOED_KEY(#name))) Read(#name, value, options.name)
+
+void ReadLayerOptions(nb::handle arguments, LayerOptions& options) {
+  MOED_READ_ARGUMENT(router);
+  MOED_READ_ARGUMENT(experts);
+  MOED_READ_ARGUMENT(shared);
+}
 
 void ReadRowOptions(nb::handle arguments, RowOptions& options) {
   MOED_READ_ARGUMENT(weigh_input);
@@ -215,6 +277,20 @@ void ReadOptions(nb::handle arguments, Dispatch::Options& options) {
   ReadRowOptions(arguments, options);
 }
 
+void ReadOptions(nb::handle arguments, Experts::Options& options) {
+  // Each is a keyword of its own here.
+  VisitFields(options.experts, [&](const OptionField& field, auto& option) {
+    if (const nb::handle value = Find(arguments, field.key())) Read(field.name(), value, option);
+  });
+  MOED_READ_ARGUMENT(x_dtype);
+}
+
+void ReadOptions(nb::handle arguments, Forward::Options& options) {
+  ReadLayerOptions(arguments, options.layer);
+  MOED_READ_ARGUMENT(routed_only);
+  MOED_READ_ARGUMENT(x_dtype);
+}
+
 void ReadOptions(nb::handle arguments, RouteGradient::Options& options) {
   MOED_READ_ARGUMENT(router);
 }
@@ -222,5 +298,8 @@ void ReadOptions(nb::handle arguments, RouteGradient::Options& options) {
 void ReadOptions(nb::handle arguments, PermuteGradient::Options& options) {
   MOED_READ_ARGUMENT(weigh_input);
 }
+
+nb::dict AsDict(RouterOptions router) { return GroupAsDict(router); }
+nb::dict AsDict(ExpertOptions experts) { return GroupAsDict(experts); }
 
 }  // namespace moed::python

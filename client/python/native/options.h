@@ -13,9 +13,15 @@ void ReadOptions(nb::handle arguments, Permute::Options& options);
 void ReadOptions(nb::handle arguments, Unpermute::Options& options);
 void ReadOptions(nb::handle arguments, Quantize::Options& options);
 void ReadOptions(nb::handle arguments, Dispatch::Options& options);
+void ReadOptions(nb::handle arguments, Experts::Options& options);
+void ReadOptions(nb::handle arguments, Forward::Options& options);
 void ReadOptions(nb::handle arguments, RouteGradient::Options& options);
 void ReadOptions(nb::handle arguments, PermuteGradient::Options& options);
 inline void ReadOptions(nb::handle /*arguments*/, SortChunks::Options& /*options*/) {}
 inline void ReadOptions(nb::handle /*arguments*/, UnpermuteGradient::Options& /*options*/) {}
+
+// The keywords from which the package's dataclass of the same options is made.
+nb::dict AsDict(RouterOptions router);
+nb::dict AsDict(ExpertOptions experts);
 
 }  // namespace moed::python

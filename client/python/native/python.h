@@ -44,6 +44,12 @@ T Checked(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// Lets other Python threads run meanwhile, so `work` must touch no Python object.
+auto WithoutGil(const auto& work) {
+  const nb::gil_scoped_release unlocked;
+  return work();
+}
+
 // Takes the new reference that a C function returned, or throws the error that it set.
 inline nb::object Own(PyObject* result) {
   if (result == nullptr) throw nb::python_error();

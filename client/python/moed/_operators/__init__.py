@@ -28,6 +28,12 @@ def call_in_torch(op: str, arguments: Arguments) -> dict[str, Tensor]:
                 f"{name}: is a {type(tensor).__name__}; expected a PyTorch tensor, "
                 "as this call needs gradients or is traced"
             )
+        needs_gradient = tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+        if needs_gradient and op in gradients.INFERENCE_OPS:
+            raise ValueError(
+                f"{name}: requires grad, but the fused experts have no gradient; call them under "
+                "torch.no_grad(), or train with permute and unpermute"
+            )
     if _needs_operator(inputs):
         results = library.call_operator(op, arguments, made)
     else:

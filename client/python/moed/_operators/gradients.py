@@ -12,6 +12,8 @@ from moed._results import Result
 
 Tensors = dict[str, Tensor]
 
+INFERENCE_OPS = ("experts", "forward")
+
 _DIFFERENTIABLE = frozenset(["weights", "residual_weights", "dense_weights", "row_weights"])
 _ROUTE_SAVES = ("logits", "expert_scales", "ids")
 _CHOOSING_INPUTS = ("bias", "forced_ids", "active_tokens")
@@ -64,6 +66,8 @@ def backward(
     ctx: Any, grads: dict[str, Tensor | None], needs_grad: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradient of each of the op's inputs, in their order. Autograd gives it their dtype."""
+    if ctx.op in INFERENCE_OPS:
+        raise NotImplementedError(f"moed's {ctx.op} has no gradient")
     if ctx.op not in _FORMULAS:
         raise NotImplementedError("moed's ops have no second derivative")
     inputs = _native.input_names(ctx.op)

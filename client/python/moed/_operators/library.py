@@ -16,11 +16,13 @@ from torch import Tensor
 from moed import _native
 from moed._call import Arguments
 from moed._operators import gradients, shapes
-from moed._options import GROUPS
+from moed._options import GROUPS, ExpertOptions
 
 _ROUTE_OPTIONS = ("router", "layout", "ids_dtype")
 _ROW_OPTIONS = ("quantization", "weigh_input", "transpose_scales", "unused_rows")
 _OPTIONS = {
+    "experts": (*(field.name for field in fields(ExpertOptions)), "x_dtype"),
+    "forward": ("router", "experts", "shared", "routed_only", "x_dtype"),
     "route": _ROUTE_OPTIONS,
     "plan": ("layout",),
     "permute": ("layout", *_ROW_OPTIONS),
@@ -38,7 +40,12 @@ _SCHEMA_TYPES: dict[object, str] = {
     float: "float",
     bool: "bool",
 }
-_FLAGS = ("weigh_input", "transpose_scales")
+# Of the options that are in no group. The others are strings.
+_OPTION_TYPES = {
+    **{field.name: field.type for field in fields(ExpertOptions)},
+    "transpose_scales": bool,
+    "routed_only": bool,
+}
 
 INPUTS = {op: tuple(_native.input_names(op)) for op in _OPTIONS}
 _GROUP_FIELDS = {name: tuple(f.name for f in fields(group)) for name, group in GROUPS.items()}
@@ -70,7 +77,7 @@ def _arguments(op: str, flat: tuple[Any, ...]) -> Arguments:
             given = {field: _fixed(field, value) for field, value in pairs if value is not None}
             arguments[name] = GROUPS[name](**given) if given else None
         else:
-            arguments[name] = next(values, None)
+            arguments[name] = _fixed(name, next(values, None))
     return arguments
 
 
@@ -88,7 +95,7 @@ def _schema(op: str) -> str:
                 for field in fields(GROUPS[name])
             ]
         else:
-            parameters.append(f"{'bool' if name in _FLAGS else 'str'}? {name}")
+            parameters.append(f"{_SCHEMA_TYPES.get(_OPTION_TYPES.get(name), 'str')}? {name}")
     return f"({', '.join(f'{parameter}=None' for parameter in parameters)}) -> Tensor[]"
 
 

@@ -26,7 +26,8 @@ def fake_outputs(op: str, arguments: Arguments) -> list[Tensor]:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     layout = arguments.get("layout")
     counts = {name: getattr(layout, name, None) for name in SYMBOLIC_OPTIONS}
-    batched = [name for name in tensors if name not in _SAME_IN_ANY_BATCH and tensors[name].dim()]
+    fixed_inputs = _SAME_IN_ANY_BATCH.union(_native.resident_names(op))
+    batched = [name for name in tensors if name not in fixed_inputs and tensors[name].dim()]
     sizes = [*counts.values(), *(tensors[name].shape[0] for name in batched)]
     symbolic = any(isinstance(size, torch.SymInt) for size in sizes)
 

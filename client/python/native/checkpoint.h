@@ -1,0 +1,10 @@
+// Binds models/checkpoint.h, for load_layer and load_remote.
+#pragma once
+
+#include "moed/client/python/native/python.h"
+
+namespace moed::python {
+
+void DefineCheckpoint(nb::module_& module);
+
+}  // namespace moed::python
