@@ -1,6 +1,6 @@
 import pytest
 import torch
-from served import Server
+from served import Server, eventually
 
 import moed
 
@@ -28,16 +28,27 @@ def client(server):
 
 @pytest.fixture
 def start_server():
-    """For a test's own servers, on the CPU."""
+    """For a test's own servers."""
     servers = []
 
-    def start(*flags):
-        servers.append(Server("--drain-seconds=0", *flags))
+    def start(*flags, device="cpu"):
+        servers.append(Server("--drain-seconds=0", *flags, device=device))
         return servers[-1]
 
     yield start
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def serve_model(start_server):
+    def serve(model, *flags, device="cpu"):
+        server = start_server(f"--model={model}", *flags, device=device)
+        with moed.Client(server.unix) as client:
+            eventually(lambda: client.get_info()["model"]["loaded"])
+        return server
+
+    return serve
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The messages of moed.v1, made from descriptors so that any version of protobuf will do."""
 
+from collections.abc import MutableSequence
 from functools import cache
 from importlib import resources
 from typing import Any, TypeAlias
@@ -29,14 +30,16 @@ def method_of(request: Message) -> str:
 
 
 def as_dict(message: Message) -> dict[str, Any]:
-    """Every field of a message without lists. Unlike JSON, it keeps 64-bit integers as numbers."""
-    fields = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.message_type is not None:
-            value = as_dict(value)
-        elif field.enum_type is not None:
-            known = field.enum_type.values_by_number.get(value)
-            value = known.name.rpartition("_")[2].lower() if known else value
-        fields[field.name] = value
-    return fields
+    """Every field of a message without maps. Unlike JSON, it keeps 64-bit integers as numbers."""
+    fields = message.DESCRIPTOR.fields
+    return {field.name: _plain(field, getattr(message, field.name)) for field in fields}
+
+
+def _plain(field: Any, value: Any) -> Any:
+    if isinstance(value, MutableSequence):
+        return [_plain(field, each) for each in value]
+    if field.message_type is not None:
+        return as_dict(value)
+    if field.enum_type is not None and (known := field.enum_type.values_by_number.get(value)):
+        return known.name.rpartition("_")[2].lower()
+    return value

@@ -73,8 +73,12 @@ class Client(_AnyClient, BlockingOps):
     """Calls one moed server or several, with the ops of the local package. Threads may share it."""
 
     def get_info(self) -> dict[str, Any]:
-        """The server's device, limits and counters, named as in GetInfoResponse."""
+        """The server's device, model, limits and counters, named as in GetInfoResponse."""
         return run(self._session.get_info(self._options))
+
+    def get_infos(self) -> dict[str, dict[str, Any]]:
+        """The `get_info` of each server that answers, by its address."""
+        return run(self._session.get_infos(self._options))
 
     def get_load(
         self, name: str | None = None, *, reset: bool = False, remove: bool = False
@@ -140,6 +144,9 @@ class AsyncClient(_AnyClient, AwaitableOps):
 
     async def get_info(self) -> dict[str, Any]:
         return await run_async(self._session.get_info(self._options))
+
+    async def get_infos(self) -> dict[str, dict[str, Any]]:
+        return await run_async(self._session.get_infos(self._options))
 
     async def get_load(
         self, name: str | None = None, *, reset: bool = False, remove: bool = False

@@ -123,7 +123,10 @@ class OpCall:
         elif name.endswith("_dtype"):
             setattr(self.request, name, _arrays.find_dtype(name, value).api_name)
         elif self.request.DESCRIPTOR.fields_by_name[name].message_type is None:
-            setattr(self.request, name, value)
+            try:
+                setattr(self.request, name, value)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{name}: {error}") from None
         else:
             self._write_input(name, value, getattr(self.request, name))
 
@@ -189,6 +192,8 @@ class OpCall:
         return int(self.request.transpose_scales or not row_major)
 
     def _default_outputs(self, arguments: Mapping[str, Any]) -> list[str]:
+        if self._op.name == "forward":  # describing it would take the server's weights
+            return ["x"]
         described = {name: value for name, value in arguments.items() if name != "out"}
         for name, value in described.items():
             if name.endswith("_dtype") and value is not None:

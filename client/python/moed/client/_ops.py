@@ -1,14 +1,17 @@
-"""The ops as methods. Their parameters are taken from the local functions, so they cannot drift."""
+"""The ops as methods. Their parameters are taken from the local functions, so they cannot drift.
+
+`forward` has no local function, since its weights are the server's. It is only declared here.
+"""
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_origin, get_type_hints
 
 from moed import _ops as local
-from moed._results import Result
+from moed._results import Array, ForwardResult, Result
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,6 +22,24 @@ class Op:
     name: str  # "sort_chunks"
     method: str  # "SortChunks"
     result_type: type[Result[Any]]
+
+
+def forward(  # type: ignore[empty-body]
+    x: Array,
+    ids: Array | None = None,
+    weights: Array | None = None,
+    *,
+    layer: int,
+    routed_only: bool = False,
+    fingerprint: str | None = None,
+    x_dtype: object = None,
+    want: Sequence[str] = (),
+    out: Mapping[str, Array] | None = None,
+) -> ForwardResult[Array]:
+    """Runs `x` [T, H] through one MoE layer of the server's model, as a `moed.Layer` would.
+
+    With a `fingerprint`, a server that holds other weights refuses the call.
+    """
 
 
 def _as_method(function: Callable[..., Any]) -> Any:
@@ -59,6 +80,7 @@ def _awaitable(function: Callable[P, R]) -> Callable[Concatenate[Any, P], Awaita
 
 
 class BlockingOps:
+    forward = _blocking(forward)
     route = _blocking(local.route)
     plan = _blocking(local.plan)
     permute = _blocking(local.permute)
@@ -69,6 +91,7 @@ class BlockingOps:
 
 
 class PendingOps:
+    forward = _pending(forward)
     route = _pending(local.route)
     plan = _pending(local.plan)
     permute = _pending(local.permute)
@@ -79,6 +102,7 @@ class PendingOps:
 
 
 class AwaitableOps:
+    forward = _awaitable(forward)
     route = _awaitable(local.route)
     plan = _awaitable(local.plan)
     permute = _awaitable(local.permute)

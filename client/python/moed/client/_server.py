@@ -50,6 +50,8 @@ class Server:
         self._credentials = credentials
         self._connect_timeout = connect_timeout
         self._failed_at = -_SHUN_SECONDS
+        # The MoE layers that it runs. None until it is asked, and again once a call has failed.
+        self.layers: frozenset[int] | None = None
         self._connection: Connection | None = self._open()  # reports a bad file at once
 
     @property
@@ -91,6 +93,7 @@ class Server:
         never_left = lost and details.startswith(_NEVER_LEFT)
         if lost:
             self._failed_at = time.monotonic()
+        self.layers = None  # another server may have taken its address
         # A new channel reads the files again, and does not wait out the old one's backoff.
         if (never_left or code == "UNAUTHENTICATED") and self._connection is used:
             self._connection = None

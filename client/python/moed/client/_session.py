@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from moed._results import Result
 from moed.client import _arrays, _cuda, _lease
 from moed.client._api import Message, as_dict, new_request
 from moed.client._buffers import Buffer, RemoteTensor
+from moed.client._errors import DeadlineExceededError, UnavailableError
 from moed.client._lease import Lease, Memory
 from moed.client._op_call import OpCall
 from moed.client._ops import Op
@@ -59,14 +61,28 @@ class Session:
     ) -> Steps[Result[Any]]:
         call = self.prepare(options, op, arguments)
         servers = self.servers_for(call.handles)
-        steps = Call(call.request, servers, call.repeatable, bool(call.handles)).run(options)
-        response, _ = yield from steps
+        deadline = options.deadline()
+        if op.name == "forward" and len(servers) > 1:
+            servers = yield from _running(call.request.layer, servers, options, deadline)
+        sent = Call(call.request, servers, call.repeatable, bool(call.handles))
+        response, _ = yield from sent.run(options, deadline)
         return call.result(response)
 
     def get_info(self, options: CallOptions) -> Steps[dict[str, Any]]:
         call = Call(new_request("GetInfo"), self.servers.home_first(), repeatable=True)
         response, _ = yield from call.run(options)
-        return as_dict(response)
+        return _info_of(response)
+
+    def get_infos(self, options: CallOptions) -> Steps[dict[str, dict[str, Any]]]:
+        infos, failures = {}, []
+        for server in self.servers.home_first():
+            try:
+                infos[server.address] = _info_of((yield from _ask(server, options)))
+            except (UnavailableError, DeadlineExceededError) as failure:
+                failures.append(failure)
+        if not infos:
+            raise failures[0]
+        return infos
 
     def get_load(
         self, options: CallOptions, name: str | None, reset: bool, remove: bool
@@ -216,6 +232,31 @@ class Session:
             if mapping.cuda_device == gpu and 0 <= offset <= memory.lease.size - array.nbytes:
                 return Buffer(memory).remote(array.shape, array.dtype, offset)
         return None
+
+
+def _ask(server: Server, options: CallOptions, deadline: float | None = None) -> Steps[Message]:
+    call = Call(new_request("GetInfo"), [server], repeatable=True)
+    info, _ = yield from call.run(options, deadline)
+    server.layers = frozenset(layer.index for layer in info.model.layers)
+    return info
+
+
+def _info_of(response: Message) -> dict[str, Any]:
+    return as_dict(response) if response.HasField("model") else {**as_dict(response), "model": None}
+
+
+def _running(
+    layer: int, servers: list[Server], options: CallOptions, deadline: float | None
+) -> Steps[list[Server]]:
+    """The servers that run a layer, and after them those that may."""
+    for server in servers:
+        if server.layers is None and not server.is_shunned:
+            with contextlib.suppress(UnavailableError):
+                yield from _ask(server, replace(options, wait_for_server=False), deadline)
+    known = [server for server in servers if layer in (server.layers or ())]
+    unknown = [server for server in servers if server.layers is None]
+    # Where none has the layer, any of them says which it has.
+    return known + unknown or servers
 
 
 def _check_size(size: int) -> int:
