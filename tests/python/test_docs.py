@@ -8,15 +8,17 @@ import plain_moe
 import pytest
 import torch
 import torch.distributed as dist
-from test_transformers import small_model
+from small_models import small_model
 
 import moed
+
+pytest_plugins = ["client_fixtures"]
 
 
 @pytest.fixture
 def run_page(repository):
-    def run(page, **names):
-        text = (repository / "docs" / page).read_text()
+    def run(page, address="", **names):
+        text = (repository / "docs" / page).read_text().replace("unix:/run/moed/moed.sock", address)
         for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
             exec(block, names)
         return names
@@ -24,24 +26,29 @@ def run_page(repository):
     return run
 
 
-def test_python(run_page):
+def test_python(run_page, repository, monkeypatch):
+    monkeypatch.chdir(repository)
     page = run_page("python.md")
+    assert page["answer"].shape == page["summed"].shape == page["tokens"].shape
     x, matrices, ids = page["x"], page["matrices"], page["rows"].ids
     want = np.einsum("tk,th,tkhn->tn", page["rows"].weights[:4], x[:4], matrices[ids[:4]])
     np.testing.assert_allclose(page["out"][:4], want, atol=1e-3)
     assert page["load"].tolist() == page["fp8"].counts.tolist()
 
 
-def test_pytorch(run_page, tmp_path, monkeypatch):
+def test_pytorch(run_page, serve_model, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     small_model("mixtral").save_pretrained(tmp_path)
+    address = serve_model(tmp_path).unix
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        page = run_page("pytorch.md", checkpoint=tmp_path, local_experts=[torch.tanh] * 8)
+        page = run_page("pytorch.md", address, checkpoint=tmp_path, local_experts=[torch.tanh] * 8)
     finally:
         dist.destroy_process_group()
     assert len(page["swapped"]) == 2
+    prompt = page["generated"][:, :3]
+    assert torch.equal(page["generated"], page["model"].generate(prompt, max_new_tokens=8))
     torch.testing.assert_close(page["out"], page["layer"](page["x"], page["logits"]))
 
 

@@ -8,48 +8,14 @@ import plain_moe
 import pytest
 import torch
 import transformers
+from layer_cases import relative_error
 from plain_moe import assert_same_with_gradients
+from small_models import MODELS, SMALL, small_model
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import moed.torch
+from moed.torch._fused import CLAMPED_GATES
 from moed.torch._routers import KINDS
-
-SMALL = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "num_experts_per_tok": 3,
-    "initializer_range": 0.2,
-    "eos_token_id": None,
-}
-MODELS = {
-    "deepseek_v3": {
-        "n_routed_experts": 16,
-        "n_group": 4,
-        "topk_group": 2,
-        "first_k_dense_replace": 0,
-        "moe_intermediate_size": 32,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 16,
-    },
-    "qwen3_moe": {"num_experts": 16, "moe_intermediate_size": 32, "norm_topk_prob": True},
-    "mixtral": {"num_local_experts": 8},
-    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},  # biases, and transposed weights
-}
-
-
-def small_model(model_type, experts="eager"):
-    config = transformers.AutoConfig.for_model(model_type, **SMALL, **MODELS[model_type])
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
-    for name, tensor in model.state_dict().items():
-        if "bias" in name and "mlp" in name:
-            tensor.normal_(std=0.1)
-    return model
 
 
 @pytest.fixture
@@ -62,7 +28,7 @@ def calls(monkeypatch):
     return ops
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_moe", "mixtral", "gpt_oss"])
 @pytest.mark.parametrize("swaps_routers", [False, True])
 def test_same_logits_tokens_and_gradients(model_type, swaps_routers, device, calls):
     plain = small_model(model_type).to(device)
@@ -87,7 +53,7 @@ def test_same_logits_tokens_and_gradients(model_type, swaps_routers, device, cal
     want = answers(plain)
     assert not calls
     torch.testing.assert_close(answers(ours), want, rtol=1e-4, atol=5e-5)
-    assert {"permute", "unpermute_gradient"} <= calls
+    assert {"experts", "permute", "unpermute_gradient"} <= calls
     assert ("route_gradient" in calls) == swaps_routers
 
 
@@ -110,6 +76,104 @@ def test_experts_skip_ids_of_other_ranks(model_type, device):
     experts.config._experts_implementation = "eager"
     want = experts(x, ids % 8, weights * (ids < 8))
     assert_same_with_gradients([got], [want], [x, *experts.parameters()], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", sorted(MODELS.keys() - {"llama4_text"}))
+@torch.no_grad()
+def test_inference_takes_the_fused_op(model_type, device, calls):
+    model = small_model(model_type).eval().to(device)
+    tokens = torch.randint(SMALL["vocab_size"], (2, 12), device=device)
+    want = model(tokens).logits
+    model.set_experts_implementation("moed")
+    assert relative_error(model(tokens).logits, want) < 1e-3
+    assert calls == {"experts"}
+
+
+def experts_of(model_type, name, **settings):
+    """A family's experts alone, with weights that are large enough to reach any limit."""
+    config = transformers.AutoConfig.for_model(model_type).get_text_config()
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    counts = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4)
+    config.update(sizes | counts | settings)
+    module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    experts = getattr(module, name)(config).requires_grad_(False)
+    for tensor in experts.parameters():
+        tensor.normal_()
+    return experts
+
+
+def compare_with_eager(experts, tolerance=1e-3):
+    given = torch.randn(9, 128), plain_moe.random_ids(9, 4, 2, "cpu"), torch.rand(9, 2)
+    experts.config._experts_implementation = "eager"
+    want = experts(*given)
+    experts.config._experts_implementation = "moed"
+    assert relative_error(experts(*given), want) < tolerance
+
+
+CLAMPING_FAMILIES = {
+    "DeepseekV4Experts": "deepseek_v4",
+    "Glm5NextTextExperts": "glm5_next",
+    "HYV4Experts": "hy_v4",
+    "GptOssExperts": "gpt_oss",
+    "OpenAIPrivacyFilterExperts": "openai_privacy_filter",
+    "MiniMaxM3VLExperts": "minimax_m3_vl",
+}
+
+
+@pytest.mark.parametrize("name", CLAMPED_GATES)
+def test_known_gates_are_fused(name, calls):
+    compare_with_eager(experts_of(CLAMPING_FAMILIES[name], name))
+    assert calls == {"experts"}
+
+
+@pytest.mark.parametrize("activation", ["swish", "gelu", "gelu_new", "relu", "quick_gelu"])
+def test_only_known_activations_are_fused(activation, calls):
+    compare_with_eager(experts_of("mixtral", "MixtralExperts", hidden_act=activation))
+    assert ("experts" in calls) == (activation not in ("relu", "quick_gelu"))
+
+
+@pytest.mark.parametrize("on_the_class", [False, True])
+def test_a_gate_of_ones_own_is_kept(on_the_class, calls, monkeypatch):
+    experts = experts_of("deepseek_v4", "DeepseekV4Experts")
+    owner = type(experts) if on_the_class else experts
+    monkeypatch.setattr(owner, "_apply_gate", lambda *given: given[-1][:, ::2].tanh())
+    compare_with_eager(experts)
+    assert calls == {"permute", "unpermute"}
+
+
+def test_what_fits_no_path_runs_the_modules_own_code(calls):
+    experts = experts_of("mixtral", "MixtralExperts")
+    experts.has_post_expert_norm = True
+    compare_with_eager(experts, tolerance=1e-12)
+    odd = experts_of("mixtral", "MixtralExperts", intermediate_size=46).requires_grad_()
+    compare_with_eager(odd, tolerance=1e-12)
+    assert not calls
+
+
+def test_fp8_experts_are_fused(device, calls):
+    model = small_model("qwen3_moe", hidden_size=128, moe_intermediate_size=128).to(device)
+    wide = model.model.layers[0].mlp.experts.requires_grad_(False)
+    replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config())
+    narrow = model.model.layers[0].mlp.experts.to_empty(device=device).requires_grad_(False)
+    for name in ("gate_up_proj", "down_proj"):
+        values = getattr(narrow, name).copy_(getattr(wide, name))
+        scales = getattr(narrow, f"{name}_scale_inv").uniform_(0.1, 1)
+        getattr(wide, name).copy_(values.float() * scales.repeat_interleave(128, dim=1))
+    x, weights = torch.randn(9, 128, device=device), torch.rand(9, 3, device=device)
+    ids = plain_moe.random_ids(9, 16, 3, device)
+    want = wide(x, ids, weights)
+    model.config._experts_implementation = "moed"
+    assert relative_error(narrow(x, ids, weights), want) < 7e-2
+    assert calls == {"experts"}
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+@torch.no_grad()
+def test_fused_experts_compile(model_type, device):
+    block = small_model(model_type, experts="moed").model.layers[0].mlp.to(device)
+    x = torch.randn(1, 9, 64, device=device)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=0)
 
 
 def test_leaves_a_model_without_known_routers_alone():

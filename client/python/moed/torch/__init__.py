@@ -1,4 +1,4 @@
-"""moed for PyTorch models: Transformer Engine's permutation API, transformers, expert parallelism.
+"""moed for PyTorch models: remote experts, transformers, permutation, expert parallelism.
 
 Importing it defines torch.ops.moed and registers `experts_implementation="moed"`.
 """
@@ -15,6 +15,7 @@ from moed.torch._permutation import (
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
 )
+from moed.torch._remote import load_remote
 from moed.torch._routers import patch_model
 
 _register_experts()
@@ -23,6 +24,7 @@ __all__ = [
     "RankDispatch",
     "combine_from_ranks",
     "dispatch_to_ranks",
+    "load_remote",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",

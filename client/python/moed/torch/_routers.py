@@ -61,19 +61,31 @@ def patch_model(model: nn.Module) -> list[str]:
     routers = [
         (name, module, _options(name, module, config))
         for name, module, config in _modules_with_configs("", model, None)
-        if type(module).__name__ in KINDS and type(module).__module__.startswith("transformers.")
+        if _can_swap(module)
     ]
-    if not routers:
+    if not any(_is_known_router(module) for module in model.modules()):
         raise ValueError(
             f"model: {type(model).__name__} has no router that moed can swap; its experts may "
             'still use moed through experts_implementation="moed"'
         )
     _set_experts(model)
     for _, module, options in routers:
-        forward = partial(_forward, module, KINDS[type(module).__name__], options)
+        module._moed_kind, module._moed_router = KINDS[type(module).__name__], options
+        forward = partial(_forward, module)
         # accelerate wraps forward to move weights between devices, and keeps the real one here.
         setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
     return [name for name, _, _ in routers]
+
+
+def _is_known_router(module: nn.Module) -> bool:
+    return type(module).__name__ in KINDS and type(module).__module__.startswith("transformers.")
+
+
+def _can_swap(module: Any) -> bool:
+    """Not where other code has wrapped `forward`, as expert parallelism does to renumber ids."""
+    forward = getattr(module, "_old_forward", module.forward)
+    is_own = getattr(forward, "__func__", None) is type(module).forward
+    return _is_known_router(module) and (is_own or getattr(forward, "func", None) is _forward)
 
 
 def _set_experts(module: Any) -> None:
@@ -86,7 +98,7 @@ def _set_experts(module: Any) -> None:
 
 def _modules_with_configs(
     name: str, module: nn.Module, config: Any
-) -> Iterator[tuple[str, nn.Module, Any]]:
+) -> Iterator[tuple[str, Any, Any]]:
     """Gives each module the nearest config above it, since a multimodal model has several."""
     config = getattr(module, "config", config)
     yield name, module, config
@@ -114,8 +126,11 @@ def _logits(module: Any, kind: _Kind, x: Tensor) -> Tensor:
 
 
 def _forward(
-    module: Any, kind: _Kind, options: Router, hidden_states: Tensor, bias: Tensor | None = None
+    module: Any, hidden_states: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    kind, options = module._moed_kind, module._moed_router
+    if (top_k := getattr(module, "top_k", options.top_k)) != options.top_k:
+        options = replace(options, top_k=top_k)
     logits = _logits(module, kind, hidden_states.reshape(-1, hidden_states.shape[-1]))
     if bias is None:
         bias = getattr(module, "e_score_correction_bias", None)

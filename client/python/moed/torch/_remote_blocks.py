@@ -1,0 +1,159 @@
+"""The modules that stand in for a model's MoE blocks, and which block gets which."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from moed.client import Client
+
+# Room in a message for all but the tensors' bytes.
+_HEADER_BYTES = 1024
+
+
+class ServedLayer:
+    """One layer on the servers. Copies of a model share it."""
+
+    def __init__(
+        self, client: "Client", fingerprint: str, described: dict[str, Any], most_bytes: int
+    ) -> None:
+        self.index: int = described["index"]
+        self.needs_choices: bool = described["needs_choices"]
+        self._client = client
+        self._fingerprint = fingerprint
+        # A token in F32, and an I64 id and an F32 weight for each of its choices.
+        token_bytes = 4 * described["hidden_size"] + 12 * described["top_k"]
+        self._most_tokens = max((most_bytes - _HEADER_BYTES) // token_bytes, 1)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, tensors: dict[str, Tensor], **options: Any) -> dict[str, Tensor]:
+        """One round trip, unless the batch is too large for a message."""
+        tokens = len(tensors["x"])
+        if tokens <= self._most_tokens:
+            arguments = {**tensors, **options}
+            return self._client.forward(
+                **arguments, layer=self.index, fingerprint=self._fingerprint
+            ).as_dict()
+        parts = [
+            self({name: t[at : at + self._most_tokens] for name, t in tensors.items()}, **options)
+            for at in range(0, tokens, self._most_tokens)
+        ]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def __deepcopy__(self, memo: object) -> "ServedLayer":
+        return self
+
+
+class Remote(nn.Module):
+    def __init__(self, layer: ServedLayer, replaced: Any) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def extra_repr(self) -> str:
+        return f"layer={self.layer.index}"
+
+
+class RemoteExperts(Remote):
+    """The routed experts alone. The block around them keeps its router and all else."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        tensors = {"x": hidden_states, "ids": top_k_index, "weights": top_k_weights}
+        answer: Tensor = self.layer(tensors, routed_only=True)["x"]
+        return answer
+
+
+class RemoteBlock(Remote):
+    """A whole block that returns its tokens in the shape that they came in."""
+
+    routed_only = False
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        x = hidden_states.flatten(0, -2)
+        return self.layer({"x": x}, routed_only=self.routed_only)["x"].view(hidden_states.shape)
+
+
+class RemoteGraniteBlock(RemoteBlock):
+    """Granite's shared MLP lies outside the block, and so stays in the model."""
+
+    routed_only = True
+
+
+class RemoteDeepseekV4Block(RemoteBlock):
+    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
+        """Only a hash layer reads `input_ids`, and that keeps its router."""
+        return super().forward(hidden_states)
+
+
+class RemoteGptOssBlock(RemoteBlock):
+    def forward(self, hidden_states: Tensor) -> Any:
+        answer = self.layer({"x": hidden_states.flatten(0, -2)}, want=("x", "weights"))
+        return answer["x"].view(hidden_states.shape), answer["weights"].to(hidden_states.dtype)
+
+
+class RemoteLlama4Block(RemoteBlock):
+    """Returns flat tokens and the router's logits, which only a local router can give."""
+
+    def __init__(self, layer: ServedLayer, replaced: Any) -> None:
+        super().__init__(layer, replaced)
+        self.router = replaced.router
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        x = hidden_states.flatten(0, -2)
+        return self.layer({"x": x})["x"], self.router(x)[1]
+
+
+# The blocks of transformers that compute just what Forward does.
+_CLASSES: dict[type[RemoteBlock], str] = {
+    RemoteBlock: """AfmoeSparseMoeBlock AriaTextMoELayer AXK2MoE Cohere2MoeSparseMoeBlock DbrxFFN
+        DeepseekOcr2TextMoe DeepseekV2Moe DeepseekV32MoE DeepseekV3MoE Dots1MoE
+        Ernie4_5_MoeSparseMoeBlock ExaoneMoeSparseMoEBlock FlexOlmoSparseMoeBlock
+        Glm4MoeLiteMoE Glm4MoeMoE Glm4vMoeTextMoE Glm5NextTextMoE GlmMoeDsaMoE HunYuanMoEV1Moe
+        HYV3MoE HYV4MoE JambaSparseMoeBlock KimiLinearMoE LagunaSparseMoeBlock
+        Lfm2MoeSparseMoeBlock LongcatFlashMoE MellumSparseMoeBlock MiMoV2FlashMoE
+        MiniMaxM2SparseMoeBlock MiniMaxM3VLSparseMoeBlock MiniMaxSparseMoeBlock Mistral4MoE
+        MixtralSparseMoeBlock NemotronHMoE OlmoeSparseMoeBlock PhimoeSparseMoeBlock
+        Qwen2MoeSparseMoeBlock Qwen3_5MoeSparseMoeBlock Qwen3MoeSparseMoeBlock
+        Qwen3NextSparseMoeBlock Qwen3VLMoeTextSparseMoeBlock Qwen4ExpTextSparseMoeBlock
+        SolarOpenMoE Step3p7SparseMoeBlock""",
+    RemoteGraniteBlock: "GraniteMoeHybridMoE GraniteMoeMoE GraniteMoeSharedMoE GraniteMoeSWAMoE",
+    RemoteDeepseekV4Block: "DeepseekV4SparseMoeBlock",
+    RemoteGptOssBlock: "GptOssMLP",
+    RemoteLlama4Block: "Llama4TextMoe",
+}
+WHOLE_BLOCKS = {name: kind for kind, names in _CLASSES.items() for name in names.split()}
+
+
+def replace_blocks(model: Any, layers: dict[int, ServedLayer], keep_routers: bool) -> list[str]:
+    """Gives the paths of the modules that were replaced."""
+    blocks = [(path, each) for path, each in model.named_modules() if "experts" in each._modules]
+    indices = [_layer_index(path) for path, _ in blocks]
+    if sorted(indices) != sorted(layers):
+        raise ValueError(
+            f"checkpoint: {type(model).__name__} has experts in the layers {indices}, but the "
+            f"servers run {sorted(layers)}, so load_remote cannot load it"
+        )
+    paths = []
+    for (path, block), index in zip(blocks, indices, strict=True):
+        layer, kind = layers[index], WHOLE_BLOCKS.get(type(block).__name__)
+        if kind is not None and not (layer.needs_choices or keep_routers):
+            model.set_submodule(path, kind(layer, block))
+            paths.append(path)
+        elif _takes_choices(block.experts):
+            block.experts = RemoteExperts(layer, block.experts)
+            paths.append(f"{path}.experts")
+        else:
+            raise ValueError(
+                f"checkpoint: load_remote cannot stand in for the {type(block).__name__} of "
+                f"{type(model).__name__}" + " and keep its router" * (kind is not None)
+            )
+    return paths
+
+
+def _layer_index(path: str) -> int:
+    return next((int(part) for part in reversed(path.split(".")) if part.isdigit()), -1)
+
+
+def _takes_choices(experts: nn.Module) -> bool:
+    """Whether it follows transformers' experts interface, whose decorator sets `has_gate`."""
+    return hasattr(experts, "has_gate") and not getattr(experts, "has_post_expert_norm", False)
