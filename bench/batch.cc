@@ -1,34 +1,8 @@
 #include "moed/bench/batch.h"
 
-#include <cmath>
-#include <random>
+#include "moed/bench/seeded.h"
 
 namespace moed::bench {
-namespace {
-
-constexpr uint32_t kSeed = 1;
-
-// Near enough to normal, and much quicker to draw.
-std::vector<float> Bell(size_t count, float deviation, std::mt19937_64& random) {
-  std::vector<float> values(count);
-  for (float& value : values) {
-    const uint64_t bits = random();
-    uint64_t sum = 0;
-    for (int shift = 0; shift < 64; shift += 16) sum += bits >> shift & 0xFFFF;
-    value = (static_cast<float>(sum) / 65536 - 2) * std::sqrt(3.0F) * deviation;
-  }
-  return values;
-}
-
-// Popularity falls as a power of a random rank, so that a few experts get almost every token.
-void Skew(std::vector<float>& logits, int experts, std::mt19937_64& random) {
-  std::vector<float> lifts(experts);
-  for (int rank = 0; rank < experts; ++rank) lifts[rank] = 4 - 2 * std::log(rank + 1.0F);
-  std::shuffle(lifts.begin(), lifts.end(), random);
-  for (size_t i = 0; i < logits.size(); ++i) logits[i] += lifts[i % experts];
-}
-
-}  // namespace
 
 std::byte* Arena::Reserve(size_t bytes) {
   if (bytes <= size_) return memory_.get();
@@ -36,18 +10,9 @@ std::byte* Arena::Reserve(size_t bytes) {
   size_ = RoundUp(bytes, 256 << 20);
   memory_.reset();
   memory_ = rig_.Allocate(size_);
-  std::vector<uint16_t> pattern(kPatternValues);
-  if (random_) {
-    std::mt19937_64 random(kSeed);
-    const std::vector<float> values = Bell(kPatternValues, 1, random);
-    std::transform(values.begin(), values.end(), pattern.begin(),
-                   [](float value) { return internal::BitCast<uint32_t>(value) >> 16; });
-  }
-  size_t filled = kPatternValues * sizeof(uint16_t);
-  rig_.Transfer(memory_.get(), pattern.data(), filled);
-  for (; filled < size_; filled *= 2) {
-    rig_.Transfer(memory_.get() + filled, memory_.get(), std::min(filled, size_ - filled));
-  }
+  std::mt19937_64 random(kSeed);
+  const std::vector<float> values = Bell(kPatternValues, random_ ? 1 : 0, random);
+  Repeat(rig_, Encode(values, DType::kBF16), memory_.get(), size_);
   return memory_.get();
 }
 
@@ -55,7 +20,10 @@ Batch::Batch(Rig& rig, const Case& spec) : rig_(rig) {
   const Model& model = *spec.model;
   std::mt19937_64 random(kSeed);
   std::vector<float> logits = Bell(static_cast<size_t>(spec.tokens) * model.experts, 1, random);
-  if (spec.skewed) Skew(logits, model.experts, random);
+  if (spec.skewed) {
+    const std::vector<float> lifts = SkewLifts(model.experts, random);
+    for (size_t i = 0; i < logits.size(); ++i) logits[i] += lifts[i % model.experts];
+  }
   inputs.logits = Upload(logits.data(), DType::kF32, {spec.tokens, model.experts});
   if (model.biased)
     inputs.bias = Upload(Bell(model.experts, 0.005F, random).data(), DType::kF32, {model.experts});

@@ -7,12 +7,14 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "moed/bench/layers.h"
 #include "moed/bench/workloads.h"
 
 namespace moed::bench {
 namespace {
 
 constexpr std::array kTokenCounts = {1, 16, 128, 1024, 4096, 16384};
+constexpr std::array kLayerTokenCounts = {1, 16, 128, 1024, 4096};
 
 void PrintUsage() {
   puts(
@@ -20,7 +22,8 @@ void PrintUsage() {
       "  --device   default: cuda:0 where there is one, else cpu\n"
       "  --threads  CPU threads; default all\n"
       "  --overlap  let each call's launch overlap the call before, as the library does\n"
-      "Cases are named like permute/deepseek-v3/even/T:4096.\n");
+      "Cases are named like permute/deepseek-v3/even/T:4096 and "
+      "forward/qwen3-moe/bf16/even/T:16.\n");
   benchmark::PrintDefaultHelp();
 }
 
@@ -70,15 +73,29 @@ std::unique_ptr<Rig> MakeRig(const Flags& flags) {
 // A case is one iteration, whose time is the stopwatch's median.
 class Runner {
  public:
-  explicit Runner(Rig& rig) : stopwatch_(rig) {}
+  explicit Runner(Rig& rig) : stopwatch_(rig), layer_stopwatch_(rig) {}
 
   void Register(const Case& spec, const Workload& workload) {
-    const std::string name = absl::StrCat(workload.name, "/", spec.model->name, "/",
-                                          spec.skewed ? "skewed" : "even", "/T:", spec.tokens);
-    const auto run = [this, spec, &workload](benchmark::State& state) {
-      if (batch_spec_ != spec) batch_.emplace(stopwatch_.rig(), batch_spec_ = spec);
+    Register(absl::StrCat(workload.name, "/", spec.model->name), spec.skewed, spec.tokens,
+             [this, spec, &workload] {
+               if (batch_spec_ != spec) batch_.emplace(stopwatch_.rig(), batch_spec_ = spec);
+               return workload.time(stopwatch_, *batch_, spec);
+             });
+  }
+
+  void Register(const LayerShape& shape, bool skewed, int tokens) {
+    Register(absl::StrCat("forward/", shape.name), skewed, tokens, [this, &shape, skewed, tokens] {
+      return layer_stopwatch_.Time(shape, skewed, tokens);
+    });
+  }
+
+ private:
+  static void Register(const std::string& work, bool skewed, int tokens,
+                       const std::function<Timing()>& time) {
+    const std::string name = absl::StrCat(work, "/", skewed ? "skewed" : "even", "/T:", tokens);
+    const auto run = [time](benchmark::State& state) {
       for ([[maybe_unused]] auto iteration : state) {
-        const Timing timing = workload.time(stopwatch_, *batch_, spec);
+        const Timing timing = time();
         state.SetIterationTime(timing.seconds);
         state.counters["floor_us"] = timing.floor_seconds * 1e6;
         state.counters["of_floor"] = timing.floor_seconds / timing.seconds;
@@ -91,8 +108,8 @@ class Runner {
         ->Unit(benchmark::kMicrosecond);
   }
 
- private:
   Stopwatch stopwatch_;
+  LayerStopwatch layer_stopwatch_;
   Case batch_spec_{};
   std::optional<Batch> batch_;
 };
@@ -109,6 +126,11 @@ void Main(std::span<char*> arguments) {
           runner.Register({&model, skewed, tokens}, workload);
         }
       }
+    }
+  }
+  for (const LayerShape& shape : kLayerShapes) {
+    for (const bool skewed : {false, true}) {
+      for (const int tokens : kLayerTokenCounts) runner.Register(shape, skewed, tokens);
     }
   }
   if (benchmark::RunSpecifiedBenchmarks() == 0) throw std::runtime_error("no case matches");

@@ -1,9 +1,13 @@
+#include <sys/mman.h>
+
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <new>
 
 #include "absl/strings/str_cat.h"
 #include "moed/bench/median.h"
+#include "moed/bench/peaks_cpu.h"
 #include "moed/bench/rig.h"
 #include "moed/kernels/core/thread_pool.h"
 
@@ -23,6 +27,12 @@ class CpuRig final : public Rig {
             [](std::byte* memory) { operator delete(memory, kPage); }};
   }
 
+  Memory AllocateWeights(size_t bytes) override {
+    Memory memory = Allocate(bytes);
+    madvise(memory.get(), bytes, MADV_HUGEPAGE);
+    return memory;
+  }
+
   void Transfer(void* to, const void* from, size_t bytes) override { memcpy(to, from, bytes); }
 
   void LaunchCopy(void* to, const void* from, size_t bytes) override {
@@ -33,6 +43,17 @@ class CpuRig final : public Rig {
       memcpy(static_cast<std::byte*>(to) + at, static_cast<const std::byte*>(from) + at,
              std::min(share, bytes - at));
     });
+  }
+
+  void LaunchRead(const std::byte* from, size_t bytes) override {
+    constexpr size_t kShare = 1 << 20;
+    pool_.Run(bytes / kShare, [&](int64_t task) { ReadOnCpu(from + task * kShare, kShare); });
+  }
+
+  double LaunchArithmetic() override {
+    std::atomic<double> operations = 0;
+    pool_.Run(int64_t{8} * pool_.threads(), [&](int64_t) { operations += MultiplyOnCpu(); });
+    return operations;
   }
 
   double SecondsPerLaunch(int launches, const std::function<void(int)>& launch) override {

@@ -1,6 +1,7 @@
 #include <stdexcept>
 
 #include "moed/bench/median.h"
+#include "moed/bench/peaks.cuh"
 #include "moed/bench/rig.h"
 #include "moed/kernels/core/cuda/launch.cuh"
 
@@ -56,6 +57,20 @@ class CudaRig final : public Rig {
     internal::Launch(queue, CopyKernel, {CeilDiv(vectors, 256), 256}, static_cast<uint4*>(to),
                      static_cast<const uint4*>(from), vectors);
     if (queue.error != nullptr) throw std::runtime_error(queue.error);
+  }
+
+  void LaunchRead(const std::byte* from, size_t bytes) override {
+    const size_t blocks = bytes / (sizeof(uint4) * kPeakThreads * kReadsPerThread);
+    ReadKernel<<<blocks, kPeakThreads, 0, stream_.get()>>>(reinterpret_cast<const uint4*>(from),
+                                                           nullptr);
+    Check(cudaGetLastError());
+  }
+
+  double LaunchArithmetic() override {
+    const int blocks = 8 * properties_.multiProcessorCount;
+    ArithmeticKernel<<<blocks, kPeakThreads, 0, stream_.get()>>>(nullptr);
+    Check(cudaGetLastError());
+    return kArithmeticPerBlock * blocks;
   }
 
   double SecondsPerLaunch(int launches, const std::function<void(int)>& launch) override {
