@@ -94,6 +94,8 @@ LoadedLayer::LoadedLayer(const Checkpoint& checkpoint, int index, int threads)
   EXPECT_EQ(checkpoint.Read({&layer, 1}, {write}, threads), absl::OkStatus());
 }
 
-std::string BytesOf(const Tensor& tensor) { return {tensor.as<char>(), size_t(tensor.bytes())}; }
+std::string BytesOf(const Tensor& tensor) {
+  return {tensor.as<char>(), static_cast<size_t>(tensor.bytes())};
+}
 
 }  // namespace moed::model_tests
