@@ -1,8 +1,10 @@
 """transformers' models give the same answers with moed as without."""
 
 import copy
+import functools
 import importlib
 import json
+import pickle
 
 import plain_moe
 import pytest
@@ -174,6 +176,36 @@ def test_fused_experts_compile(model_type, device):
     x = torch.randn(1, 9, 64, device=device)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_patched_layers_share_compiled_code_and_follow_their_top_k():
+    plain = small_model("qwen3_moe")
+    ours, tokens, graphs = copy.deepcopy(plain), torch.arange(12)[None], []
+    moed.torch.patch_model(ours)
+    for model in (plain, ours):
+        for layer in model.model.layers:
+            layer.mlp.gate.top_k = 5
+    want = plain(tokens).logits
+    assert relative_error(pickle.loads(pickle.dumps(ours))(tokens).logits, want) < 1e-4
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in ours.model.layers:
+        layer.mlp.compile(backend=backend, fullgraph=True)
+    assert relative_error(ours(tokens).logits, want) < 1e-4
+    assert len(graphs) == 1
+
+
+def test_a_router_that_other_code_has_wrapped_is_left_alone():
+    model = small_model("mixtral")
+    router = model.model.layers[0].mlp.gate
+    router.forward = wrapped = functools.partial(router.forward)
+    assert moed.torch.patch_model(model) == ["model.layers.1.mlp.gate"]
+    assert router.forward is wrapped
 
 
 def test_leaves_a_model_without_known_routers_alone():

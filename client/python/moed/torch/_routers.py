@@ -6,7 +6,7 @@ before. Only its `forward` changes. The options come from the model's config.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from types import MethodType
 from typing import Any, Literal
 
 import torch
@@ -71,9 +71,10 @@ def patch_model(model: nn.Module) -> list[str]:
     _set_experts(model)
     for _, module, options in routers:
         module._moed_kind, module._moed_router = KINDS[type(module).__name__], options
-        forward = partial(_forward, module)
+        # With a method, unlike a partial, the layers share what torch.compile makes of them.
+        method = MethodType(forward, module)
         # accelerate wraps forward to move weights between devices, and keeps the real one here.
-        setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
+        setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", method)
     return [name for name, _, _ in routers]
 
 
@@ -83,9 +84,8 @@ def _is_known_router(module: nn.Module) -> bool:
 
 def _can_swap(module: Any) -> bool:
     """Not where other code has wrapped `forward`, as expert parallelism does to renumber ids."""
-    forward = getattr(module, "_old_forward", module.forward)
-    is_own = getattr(forward, "__func__", None) is type(module).forward
-    return _is_known_router(module) and (is_own or getattr(forward, "func", None) is _forward)
+    function = getattr(getattr(module, "_old_forward", module.forward), "__func__", None)
+    return _is_known_router(module) and function in (type(module).forward, forward)
 
 
 def _set_experts(module: Any) -> None:
@@ -125,9 +125,10 @@ def _logits(module: Any, kind: _Kind, x: Tensor) -> Tensor:
     return logits.float() if kind.projection == "then_float32" else logits
 
 
-def _forward(
+def forward(
     module: Any, hidden_states: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """pickle stores a method by its name, so an unpickled router runs its class's `forward`."""
     kind, options = module._moed_kind, module._moed_router
     if (top_k := getattr(module, "top_k", options.top_k)) != options.top_k:
         options = replace(options, top_k=top_k)
