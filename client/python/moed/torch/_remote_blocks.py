@@ -66,17 +66,9 @@ class RemoteExperts(Remote):
 class RemoteBlock(Remote):
     """A whole block that returns its tokens in the shape that they came in."""
 
-    routed_only = False
-
     def forward(self, hidden_states: Tensor) -> Any:
         x = hidden_states.flatten(0, -2)
-        return self.layer({"x": x}, routed_only=self.routed_only)["x"].view(hidden_states.shape)
-
-
-class RemoteGraniteBlock(RemoteBlock):
-    """Granite's shared MLP lies outside the block, and so stays in the model."""
-
-    routed_only = True
+        return self.layer({"x": x})["x"].view(hidden_states.shape)
 
 
 class RemoteDeepseekV4Block(RemoteBlock):
@@ -103,20 +95,22 @@ class RemoteLlama4Block(RemoteBlock):
         return self.layer({"x": x})["x"], self.router(x)[1]
 
 
-# The blocks of transformers that compute just what Forward does.
+# The blocks of transformers that compute just what Forward does. Granite's shared MLP is part of
+# neither, and so stays in the model.
 _CLASSES: dict[type[RemoteBlock], str] = {
     RemoteBlock: """AfmoeSparseMoeBlock AriaTextMoELayer AXK2MoE Cohere2MoeSparseMoeBlock DbrxFFN
         DeepseekOcr2TextMoe DeepseekV2Moe DeepseekV32MoE DeepseekV3MoE Dots1MoE
         Ernie4_5_MoeSparseMoeBlock ExaoneMoeSparseMoEBlock FlexOlmoSparseMoeBlock
-        Glm4MoeLiteMoE Glm4MoeMoE Glm4vMoeTextMoE Glm5NextTextMoE GlmMoeDsaMoE HunYuanMoEV1Moe
+        Glm4MoeLiteMoE Glm4MoeMoE Glm4vMoeTextMoE Glm5NextTextMoE GlmMoeDsaMoE
+        GraniteMoeHybridMoE GraniteMoeMoE GraniteMoeSharedMoE GraniteMoeSWAMoE HunYuanMoEV1Moe
         HYV3MoE HYV4MoE JambaSparseMoeBlock KimiLinearMoE LagunaSparseMoeBlock
         Lfm2MoeSparseMoeBlock LongcatFlashMoE MellumSparseMoeBlock MiMoV2FlashMoE
         MiniMaxM2SparseMoeBlock MiniMaxM3VLSparseMoeBlock MiniMaxSparseMoeBlock Mistral4MoE
         MixtralSparseMoeBlock NemotronHMoE OlmoeSparseMoeBlock PhimoeSparseMoeBlock
         Qwen2MoeSparseMoeBlock Qwen3_5MoeSparseMoeBlock Qwen3MoeSparseMoeBlock
-        Qwen3NextSparseMoeBlock Qwen3VLMoeTextSparseMoeBlock Qwen4ExpTextSparseMoeBlock
-        SolarOpenMoE Step3p7SparseMoeBlock""",
-    RemoteGraniteBlock: "GraniteMoeHybridMoE GraniteMoeMoE GraniteMoeSharedMoE GraniteMoeSWAMoE",
+        Qwen3NextSparseMoeBlock Qwen3OmniMoeThinkerTextSparseMoeBlock
+        Qwen3VLMoeTextSparseMoeBlock Qwen4ExpTextSparseMoeBlock SolarOpenMoE
+        Step3p7SparseMoeBlock""",
     RemoteDeepseekV4Block: "DeepseekV4SparseMoeBlock",
     RemoteGptOssBlock: "GptOssMLP",
     RemoteLlama4Block: "Llama4TextMoe",
