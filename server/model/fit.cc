@@ -17,7 +17,7 @@ std::string WaysToFit(std::span<const CheckpointLayer> layers, uint64_t room,
   while (fitting < layers.size() && ResidentBytes(layers[fitting]) <= room) {
     room -= ResidentBytes(layers[fitting++]);
   }
-  const std::string advice =
+  std::string advice =
       fitting == 0
           ? absl::StrCat("Even alone, with --layers, layer ", layers[0].index, " takes ",
                          InUnits(ResidentBytes(layers[0])), " and does not fit.")

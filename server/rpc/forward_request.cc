@@ -22,6 +22,12 @@ absl::Status ServeForward(const OpSchema& schema, const v1::ForwardRequest& requ
   if (!layer->stored.needs_choices.empty() && !request.has_ids()) {
     return absl::InvalidArgumentError("ids: is missing: " + layer->stored.needs_choices);
   }
+  // The op would blame the weights, which this caller did not give.
+  if (request.x().shape_size() == 2 && request.x().shape(1) != layer->stored.hidden_size) {
+    return absl::InvalidArgumentError(absl::StrCat("x: has ", request.x().shape(1),
+                                                   " columns, but the layer's hidden size is ",
+                                                   layer->stored.hidden_size));
+  }
   TypedCall<Forward> call;
   call.options().layer = layer->stored.options;
   call.options().routed_only = request.routed_only();

@@ -98,16 +98,19 @@ class Conversation {
 
   RawMessage NextOfStream() {
     const Clock::time_point soon = Clock::now() + Spinning::kAfterCall;
-    std::optional<RawMessage> polled;
+    RawMessage message;
+    bool received = false;
     if (prompt_) {
       call_.StartReceiving();
       state_.spinning.Until(Spinning::Role::kEager, [&] {
         call_.ReadSockets();
-        polled = call_.Receive({});
-        return polled.has_value() || Clock::now() > soon;
+        std::optional<RawMessage> polled = call_.Receive({});
+        received = polled.has_value();
+        if (received) message = *std::move(polled);
+        return received || Clock::now() > soon;
       });
     }
-    RawMessage message = polled.has_value() ? *std::move(polled) : AwaitMessage();
+    if (!received) message = AwaitMessage();
     prompt_ = Clock::now() < soon;
     return message;
   }

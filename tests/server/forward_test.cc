@@ -81,6 +81,22 @@ TEST_P(Layers, GivenChoicesReplaceTheGate) {
   EXPECT_EQ(AnswerX(call).Values(), HostTensor(DType::kBF16, {19, 64}).Values());
 }
 
+TEST_P(Layers, ALayerWhoseGateMoedCannotRunNeedsChoices) {
+  const MadeModel made{.foreign_gate = true};
+  const Folder folder;
+  ASSERT_NO_FATAL_FAILURE(Serve({made.WriteTo(folder.Path("model"))}));
+  EXPECT_TRUE(Info().model().layers(1).needs_choices());
+  OpCase call = made.Call(1, 3, 1);
+  EXPECT_TRUE(
+      Fails(StatusOf(call), StatusCode::kInvalidArgument,
+            "ids: is missing: layer 1 of ernie4_5_moe needs ids and weights: moe_norm_min"));
+  call.inputs["ids"] = HostTensor::Filled(DType::kI32, {3, 1}, 2);
+  call.inputs["weights"] = HostTensor::Filled(DType::kF32, {3, 1}, 1);
+  const HostTensor answer = AnswerX(call);
+  ASSERT_NO_FATAL_FAILURE(Serve({MadeModel().WriteTo(folder.Path("gated"))}));
+  EXPECT_EQ(AnswerX(call), answer);
+}
+
 TEST_P(Layers, RoutedOnlyLeavesOutExactlyTheSharedExpert) {
   ASSERT_NO_FATAL_FAILURE(Serve({kDeepSeek.model()}));
   HostTensor sum = AnswerX(kDeepSeek.Call("x_dtype: DTYPE_F32 routed_only: true"));
@@ -165,7 +181,7 @@ TEST_P(Layers, ABadCallIsRefusedByName) {
       {{"Forward", "layer: 2", {{"x", x}}}, "layer: is 2, but"},
       {{"Forward", "layer: -1", {{"x", x}}}, "layer: is -1, but"},
       {{"Forward", "layer: 1"}, "x: "},
-      {{"Forward", "layer: 1", {{"x", HostTensor(DType::kBF16, {19, 255})}}}, "x: "},
+      {{"Forward", "layer: 1", {{"x", HostTensor(DType::kBF16, {19, 255})}}}, "x: has 255 columns"},
       {{"Forward", "layer: 1", {{"x", HostTensor(DType::kI32, {19, 256})}}}, "x: "},
       {{"Forward", "layer: 1", {{"x", x}, {"ids", ids}}}, "weights: "},
       {{"Forward", "layer: 1", {{"x", x}, {"weights", weights}}}, "ids: "},
@@ -209,13 +225,12 @@ TEST_P(Layers, ConcurrentClientsGetTheBitsOfALoneOne) {
   const MadeModel made{.layers = 4};
   const Folder folder;
   ASSERT_NO_FATAL_FAILURE(Serve({made.WriteTo(folder.Path("model"))}));
-  std::vector<std::jthread> clients;
   std::vector<HostTensor> alone(8);
   const auto call = [&](int client) { return made.Call(client % 4, 1 + 9 * client, client); };
   for (int client = 0; client < 8; ++client) alone[client] = AnswerX(call(client));
-  clients.reserve(alone.size());
+  std::vector<std::jthread> clients(8);
   for (int client = 0; client < 8; ++client) {
-    clients.emplace_back([&, client] {
+    clients[client] = std::jthread([&, client] {
       for (int turn = 0; turn < 10; ++turn) EXPECT_TRUE(AnswerX(call(client)) == alone[client]);
     });
   }

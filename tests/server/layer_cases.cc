@@ -13,6 +13,14 @@
 namespace moed::test {
 namespace {
 
+constexpr const char* kMixtralConfig = R"({
+    "model_type": "mixtral", "num_hidden_layers": $0, "hidden_size": $1, "hidden_act": "silu",
+    "intermediate_size": $2, "num_local_experts": $3, "num_experts_per_tok": 2})";
+constexpr const char* kErnieConfig = R"({
+    "model_type": "ernie4_5_moe", "num_hidden_layers": $0, "hidden_size": $1, "hidden_act": "silu",
+    "moe_intermediate_size": $2, "moe_num_experts": $3, "moe_k": 2, "moe_num_shared_experts": 0,
+    "moe_layer_start_index": 0, "moe_norm_min": 1e-7})";
+
 reference::HostTensor TokensIn(const std::string& path, DType dtype) {
   const SafetensorsFile file = SafetensorsFile::Open(path).value();
   const StoredTensor& x = file.tensors().at("x");
@@ -54,9 +62,10 @@ double RelativeError(const reference::HostTensor& got, const reference::HostTens
 std::string MadeModel::WriteTo(const std::string& folder) const {
   std::filesystem::create_directories(folder);
   std::ofstream(folder + "/config.json") << absl::Substitute(
-      R"({"model_type": "mixtral", "num_hidden_layers": $0, "hidden_size": $1, "hidden_act": "silu",
-          "intermediate_size": $2, "num_local_experts": $3, "num_experts_per_tok": 2})",
-      layers, hidden, inner, kExperts);
+      foreign_gate ? kErnieConfig : kMixtralConfig, layers, hidden, inner, kExperts);
+  const auto named = [&](const char* mixtrals, const char* ernies) {
+    return foreign_gate ? ernies : mixtrals;
+  };
   std::string header;
   int64_t bytes = 0;
   const auto add = [&](const std::string& name, int64_t rows, int64_t columns) {
@@ -66,12 +75,13 @@ std::string MadeModel::WriteTo(const std::string& folder) const {
     bytes += 2 * rows * columns;
   };
   for (int layer = 0; layer < layers; ++layer) {
-    const std::string block = absl::StrCat("model.layers.", layer, ".block_sparse_moe.");
+    const std::string block =
+        absl::StrCat("model.layers.", layer, named(".block_sparse_moe.", ".mlp."));
     add(block + "gate", kExperts, hidden);
     for (int expert = 0; expert < kExperts; ++expert) {
-      add(absl::StrCat(block, "experts.", expert, ".w1"), inner, hidden);
-      add(absl::StrCat(block, "experts.", expert, ".w2"), hidden, inner);
-      add(absl::StrCat(block, "experts.", expert, ".w3"), inner, hidden);
+      add(absl::StrCat(block, "experts.", expert, named(".w1", ".gate_proj")), inner, hidden);
+      add(absl::StrCat(block, "experts.", expert, named(".w2", ".down_proj")), hidden, inner);
+      add(absl::StrCat(block, "experts.", expert, named(".w3", ".up_proj")), inner, hidden);
     }
   }
   header += "}";

@@ -38,7 +38,8 @@ struct MadeModel {
   int layers = 2;
   int hidden = 32;
   int inner = 32;
-  bool hollow = false;  // its weights are a hole in the file, and so take no disk
+  bool hollow = false;        // its weights are a hole in the file, and so take no disk
+  bool foreign_gate = false;  // makes it an Ernie 4.5 with the same weights, which needs choices
 };
 
 }  // namespace moed::test

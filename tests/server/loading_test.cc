@@ -1,5 +1,6 @@
 // Starting with a model: what is refused, what clients see meanwhile, and stopping half way.
 #include <gmock/gmock.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 
@@ -91,6 +92,15 @@ TEST(StartUp, SigtermEndsTheLoading) {
   moed.Signal(kToggleStallSignal);
   EXPECT_TRUE(moed.Exits(0, "stopped"));
   EXPECT_THAT(moed.Output(), testing::Not(HasSubstr("loaded")));
+}
+
+TEST(StartUp, SigtermEndsAWaitForTheCheckpointsFiles) {
+  const Folder folder;
+  ASSERT_EQ(mkfifo(folder.Path("config.json").c_str(), 0600), 0);  // opening it never returns
+  Moed moed({"--device=cpu", kAnyPort, ModelFlag(folder.Path(""))});
+  ASSERT_TRUE(moed.Says(" on cpu"));
+  moed.Signal(SIGTERM);
+  EXPECT_TRUE(moed.Exits(0, "stopped"));
 }
 
 TEST(StartUp, AFileThatIsCutWhileItIsReadEndsItWithAFailure) {
