@@ -39,7 +39,8 @@ RUN --mount=type=bind,from=build,source=/packages,target=/packages \
 USER 10001:10001
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 50051 9464
-HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
+# The start period is for loading a large model, and ends at the first success.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m \
     CMD ["moectl", "health", "--server=unix:/run/moed/moed.sock", "--timeout=3"]
 # Flags after the image's name are added to these, and override them.
 ENTRYPOINT ["moed", "--listen=0.0.0.0:50051,unix:/run/moed/moed.sock"]

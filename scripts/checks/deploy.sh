@@ -11,6 +11,10 @@ helm lint --quiet --strict $chart
 helm lint --quiet --strict $chart --set device=cpu,autoscaling.enabled=true,metrics.podMonitor=true \
   --set tls.secretName=a,tls.clientCaSecretName=b,tokens.secretName=c
 refused "needs tls.secretName" helm template $chart --set tls.clientCaSecretName=b
+refused "need model.claimName" helm template $chart --set model.layers=0
+expect "the model's flags" '"--model=/models/granite" "--layers=0-11"' \
+  "$(helm template $chart --set model.claimName=a,model.path=granite,model.layers=0-11 |
+    grep -oP '"--(model|layers)=.*' | paste -s -d ' ')"
 refused replicaCount helm template $chart --set replicaCount=2
 refused device helm template $chart --set device=gpu
 expect "the chart's appVersion" "$(build/moed --version | grep -oP '[\d.]+$')" \

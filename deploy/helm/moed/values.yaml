@@ -14,6 +14,17 @@ device: cuda
 # The resource by which the device plugin offers GPUs, such as nvidia.com/mig-3g.40gb.
 gpuResource: nvidia.com/gpu
 
+model:
+  # A PersistentVolumeClaim that holds a checkpoint, and that all servers can mount to read. Empty
+  # serves no model. With `cpu`, add the weights to the memory in `resources`.
+  claimName: ""
+  # The checkpoint's folder in that volume.
+  path: ""
+  # Such as "0-29". Empty serves all the MoE layers.
+  layers: ""
+  # A server that has not loaded its weights by then is restarted.
+  loadSeconds: 1800
+
 port: 50051
 
 tls:

@@ -1,6 +1,10 @@
 {{- if and .Values.tls.clientCaSecretName (not .Values.tls.secretName) }}
 {{- fail "tls.clientCaSecretName needs tls.secretName" }}
 {{- end }}
+{{- $model := .Values.model }}
+{{- if and (or $model.path (toString $model.layers)) (not $model.claimName) }}
+{{- fail "model.path and model.layers need model.claimName" }}
+{{- end }}
 {{- $secrets := include "moed.secrets" . | fromYaml }}
 {{- $shared := list (dict "name" "socket" "mountPath" "/run/moed") (dict "name" "shared-memory" "mountPath" "/dev/shm") }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
@@ -50,6 +54,12 @@ spec:
           args:
             - --listen=0.0.0.0:{{ .Values.port }},unix:/run/moed/moed.sock
             - --device={{ eq .Values.device "cuda" | ternary "cuda:0" "cpu" }}
+            {{- if $model.claimName }}
+            - {{ printf "--model=/models/%s" $model.path | quote }}
+            {{- end }}
+            {{- if toString $model.layers }}
+            - {{ printf "--layers=%v" $model.layers | quote }}
+            {{- end }}
             - --drain-seconds={{ .Values.drainSeconds }}
             - --log-format=json
             {{- if .Values.metrics.enabled }}
@@ -76,7 +86,7 @@ spec:
           startupProbe:
             {{- include "moed.probe" . | nindent 12 }}
             periodSeconds: 2
-            failureThreshold: 60
+            failureThreshold: {{ $model.claimName | empty | ternary 60 (div (add1 $model.loadSeconds) 2) }}
           readinessProbe:
             {{- include "moed.probe" . | nindent 12 }}
             periodSeconds: 5
@@ -95,6 +105,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             {{- toYaml $shared | nindent 12 }}
+            {{- if $model.claimName }}
+            - {name: model, mountPath: /models, readOnly: true}
+            {{- end }}
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/moed/{{ $folder }}, readOnly: true}
             {{- end }}
@@ -106,6 +119,10 @@ spec:
           emptyDir: {}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.sharedMemory | quote }}}
+        {{- if $model.claimName }}
+        - name: model
+          persistentVolumeClaim: {claimName: {{ quote $model.claimName }}, readOnly: true}
+        {{- end }}
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
           secret: {secretName: {{ quote $secret }}, defaultMode: 0440}
