@@ -8,7 +8,8 @@ install_packages jq
 
 say "The examples of docs/api.md"
 server=127.0.0.1:$(free_port)
-build/moed --device=cpu --listen="$server" --log-level=error &
+build/moed --device=cpu --listen="$server" --model=tests/cases/layers/granite/model \
+  --log-level=error &
 eventually 20 build/moectl health --server="$server"
 sed -n '/^```sh/,/^```$/p' docs/api.md | sed "/^\`\`\`/d; s/127.0.0.1:50051/$server/" >"$scratch/examples"
 grep -oP '^# \K.*' "$scratch/examples" >"$scratch/expected"
