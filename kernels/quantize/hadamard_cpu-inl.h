@@ -27,15 +27,16 @@ struct ExactRounding {
   static HWY_INLINE Floats Round(Floats values) { return RoundTo<kType>(values); }
 };
 
-// Veltkamp's split rounds a sum of two kType values to nearest even in two instructions. It knows
-// no overflow, and makes +0 of -0.
+// Rounds to nearest even in two instructions: v (s - 1) is rounded where v is to be, and taking it
+// from the exact v s leaves v. With s + 1, a value just under a power of two would be rounded too
+// coarsely. This knows no overflow, and makes +0 of -0.
 template <DType kType>
 struct QuickRounding {
   static constexpr float kSplit = kType == DType::kBF16 ? 0x1p16F : 0x1p13F;
   static constexpr float kLargestInput = kType == DType::kBF16 ? 0x1p100F : 2000;
 
   static HWY_INLINE Floats Round(Floats values) {
-    return hn::NegMulAdd(values, Splat(kSplit), hn::Mul(values, Splat(kSplit + 1)));
+    return hn::MulSub(values, Splat(kSplit), hn::Mul(values, Splat(kSplit - 1)));
   }
 };
 

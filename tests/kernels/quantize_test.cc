@@ -167,6 +167,22 @@ TEST_P(QuantizeTest, HadamardRoundsEachButterflyUnlessAskedNotTo) {
   EXPECT_EQ(Get(call)["y"][0], 1);
 }
 
+// Their difference falls just under the power of two, where the spacing of numbers changes.
+TEST_P(QuantizeTest, HadamardRoundsATinyValueBesideAPowerOfTwo) {
+  Random random(1);
+  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+    HostTensor x(dtype, {2000, 32});
+    for (int64_t start = 0; start < x.size(); start += 32) {
+      x.Set(start + random.Int(0, 3), std::ldexp(random.Real(-1, 1), random.Int(-18, -3)));
+      x.Set(start + random.Int(0, 3), random.Pick({64, -64, 32}));
+      x.Set(start + random.Int(4, 31), random.Int(0, 120) + 0.5);
+    }
+    Case<Quantize> call = Static(Format::kInt8, x, 1);
+    call.options.quantization.hadamard = 32;
+    EXPECT_TRUE(Matches(call)) << NameOf(dtype);
+  }
+}
+
 TEST_P(QuantizeTest, TheActivationGatesTheSecondHalfByTheFirst) {
   Case<Quantize> call = Static(Format::kInt8, Row({1, -1, 0, 200, -200, 100, 100, 5, 0.5, 9}), 1);
   call.options.quantization.activation = Activation::kSiluMul;
