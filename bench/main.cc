@@ -21,7 +21,7 @@ void PrintUsage() {
       "moebench [--device=cpu|cuda:N] [--threads=N] [--overlap] [--benchmark_...]\n"
       "  --device   default: cuda:0 where there is one, else cpu\n"
       "  --threads  CPU threads; default all\n"
-      "  --overlap  let each call's launch overlap the call before, as the library does\n"
+      "  --overlap  let each call's launch overlap the call before, as Context::overlap_next does\n"
       "Cases are named like permute/deepseek-v3/even/T:4096 and "
       "forward/qwen3-moe/bf16/even/T:16.\n");
   benchmark::PrintDefaultHelp();

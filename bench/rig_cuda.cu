@@ -38,7 +38,10 @@ class CudaRig final : public Rig {
   std::string Name() const override { return properties_.name; }
 
   Context context() override {
-    return {.device = DeviceKind::kCuda, .stream = stream_.get(), .overlap_previous = overlap_};
+    return {.device = DeviceKind::kCuda,
+            .stream = stream_.get(),
+            .overlap_previous = overlap_,
+            .overlap_next = overlap_};
   }
 
   Memory Allocate(size_t bytes) override {
@@ -52,7 +55,7 @@ class CudaRig final : public Rig {
   }
 
   void LaunchCopy(void* to, const void* from, size_t bytes) override {
-    internal::CudaQueue queue{stream_.get(), overlap_};
+    internal::CudaQueue queue{stream_.get(), overlap_, overlap_};
     const int64_t vectors = CeilDiv(bytes, sizeof(uint4));
     internal::Launch(queue, CopyKernel, {CeilDiv(vectors, 256), 256}, static_cast<uint4*>(to),
                      static_cast<const uint4*>(from), vectors);

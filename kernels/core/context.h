@@ -28,8 +28,13 @@ struct Context {
   // At least WorkspaceBytes() of scratch, aligned to kWorkspaceAlignment. Its content is ignored.
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
-  // Optional. The caller zeroes it, and reads it with FaultStatus() once the work is complete.
+  // Where kernels report a bad value. The caller zeroes it, and reads it with FaultStatus() once
+  // the work is complete. Without it, a CPU call returns its own fault, and a GPU call's fault is
+  // returned by TakeCudaFault() or by the process's next such call.
   StatusWord* status = nullptr;
+  // CUDA, sm_90 and later: lets the stream's next kernel be scheduled before this call has written
+  // its outputs. Only for a next kernel that waits before it reads, as all of moed's do.
+  bool overlap_next = false;
 };
 
 // Whether this build has the CUDA kernels.

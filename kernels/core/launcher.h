@@ -15,7 +15,11 @@ namespace moed::internal {
 class Launcher {
  public:
   Launcher() = default;
-  explicit Launcher(const Context& context) : context_(&context) {}
+  // `stages` is the number that a measuring pass counted.
+  Launcher(const Context& context, int stages)
+      : context_(&context),
+        total_stages_(stages),
+        queue_{context.stream, context.overlap_previous} {}
 
   template <class T>
   T* Scratch(int64_t count) {
@@ -35,16 +39,17 @@ class Launcher {
   // Does nothing after a failure, which status() then holds.
   template <class Stage>
   void Launch(const Stage& stage) {
+    ++stages_;
     if (context_ == nullptr || !status_.ok()) return;
     if (context_->device == DeviceKind::kCpu) {
       RunOnCpu(stage, context_->threads);
       return;
     }
 #if MOED_WITH_CUDA
-    CudaQueue queue{context_->stream, launched_ || context_->overlap_previous};
-    RunOnCuda(stage, queue);
-    launched_ = queue.overlap;
-    if (queue.error != nullptr) FailLaunch(queue.error);
+    queue_.followed = stages_ < total_stages_ || context_->overlap_next;
+    RunOnCuda(stage, queue_);
+    if (!queue_.followed && queue_.signalled) RunOnCuda(FenceStage(), queue_);
+    if (queue_.error != nullptr) FailLaunch(queue_.error);
 #else
     FailLaunch("this build has no CUDA kernels");
 #endif
@@ -52,6 +57,7 @@ class Launcher {
 
   StatusWord* status_word() const { return context_ == nullptr ? nullptr : context_->status; }
   size_t used() const { return used_; }
+  int stages() const { return stages_; }
   const absl::Status& status() const { return status_; }
 
  private:
@@ -59,7 +65,9 @@ class Launcher {
 
   const Context* context_ = nullptr;
   size_t used_ = 0;
-  bool launched_ = false;
+  int stages_ = 0;
+  int total_stages_ = 0;
+  CudaQueue queue_;
   absl::Status status_;
 };
 

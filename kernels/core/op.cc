@@ -2,6 +2,7 @@
 
 #include "absl/strings/escaping.h"
 #include "moed/kernels/core/check.h"
+#include "moed/kernels/core/unclaimed_fault.h"
 
 namespace moed {
 
@@ -40,7 +41,27 @@ absl::Status FaultStatus(StatusWord word) {
   return absl::InternalError(absl::StrCat("status word ", word, " was not zeroed before the call"));
 }
 
+absl::Status TakeCudaFault() {
+  const absl::Status fault = FaultStatus(internal::TakeUnclaimedFault());
+  if (fault.ok()) return absl::OkStatus();
+  return {fault.code(), absl::StrCat(fault.message(), " (found on the GPU by an earlier call)")};
+}
+
 namespace internal {
+
+absl::Status RunStages(Context context, int stages, absl::FunctionRef<void(Launcher&)> enqueue) {
+  StatusWord own_fault = 0;
+  if (context.status == nullptr && context.device == DeviceKind::kCpu) {
+    context.status = &own_fault;
+  } else if (context.status == nullptr) {
+    MOED_RETURN_IF_ERROR(TakeCudaFault());
+    MOED_ASSIGN_OR_RETURN(context.status, UnclaimedFaultWord());
+  }
+  Launcher launcher(context, stages);
+  enqueue(launcher);
+  MOED_RETURN_IF_ERROR(launcher.status());
+  return FaultStatus(own_fault);
+}
 
 void Launcher::FailLaunch(const char* cause) {
   status_ = absl::UnavailableError(absl::StrCat("CUDA launch failed: ", cause));
@@ -52,6 +73,20 @@ absl::Status CheckPointer(std::string_view name, const Tensor& tensor) {
     return Invalid(name, "is not aligned to its ", SizeOf(tensor.dtype), "-byte elements");
   }
   return absl::OkStatus();
+}
+
+void MemoryCheck::Add(const char* name, const Tensor& tensor, bool written) {
+  status_.Update(CheckPointer(name, tensor));
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
+  const uintptr_t end = begin + tensor.bytes();
+  if (begin == end) return;
+  for (const Range& other : std::span(written_.data(), count_)) {
+    if (begin >= other.end || other.begin >= end) continue;
+    status_.Update(Invalid(other.name, "is written, but overlaps ",
+                           written ? "the output " : "the input ", name, " by ",
+                           std::min(end, other.end) - std::max(begin, other.begin), " bytes"));
+  }
+  if (written) written_.at(count_++) = {name, begin, end};
 }
 
 absl::Status CheckOutput(std::string_view name, const Tensor& given, const Tensor& described) {

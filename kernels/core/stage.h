@@ -11,8 +11,14 @@ namespace moed::internal {
 
 struct CudaQueue {
   CUstream_st* stream = nullptr;
-  bool overlap = false;         // the next kernel may be scheduled while the previous one drains
+  bool overlap = false;    // the next kernel may be scheduled while the previous one drains
+  bool followed = false;   // what comes after the next kernel waits for it, and so may start early
+  bool signalled = false;  // the last kernel launched lets the one after it start early
   const char* error = nullptr;  // the first failure
 };
+
+// A kernel that only waits, for a call whose last working kernel has signalled.
+struct FenceStage {};
+void RunOnCuda(const FenceStage& stage, CudaQueue& queue);
 
 }  // namespace moed::internal

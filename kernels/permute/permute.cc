@@ -14,6 +14,14 @@ int64_t EarlierPlanRows(const Permute::Options& options, const Permute::Inputs& 
 absl::Status CheckEarlierPlan(const Permute::Options& options, const Permute::Inputs& inputs) {
   MOED_RETURN_IF_ERROR(CheckSlotRows(inputs.slot_rows, kTokenAxis));
   const std::optional<int>& rows = options.layout.rows;
+  if (options.layout != LayoutOptions{.num_experts = options.layout.num_experts, .rows = rows}) {
+    return Invalid("layout",
+                   "would have no effect, since slot_rows gives the plan; with it, set only ",
+                   "layout.rows and layout.num_experts");
+  }
+  if (inputs.expert_map) {
+    return Invalid("expert_map", "would have no effect, since slot_rows gives the plan");
+  }
   if (!rows && !inputs.row_tokens) {
     return Invalid("row_tokens", "is missing; with slot_rows, it or layout.rows must give R");
   }

@@ -33,7 +33,8 @@ absl::Status CheckRowInputs(const RowOptions& options, const RowInputs& inputs, 
   MOED_RETURN_IF_ERROR(CheckRequired("x", inputs.x, options.weigh_input ? kFloats : kAnyDType,
                                      {tokens, kWidthAxis}));
   MOED_RETURN_IF_ERROR(CheckOptional("x_scales", inputs.x_scales,
-                                     Only(DType::kF32) | Only(DType::kI32), {tokens, kWidthAxis}));
+                                     Only(DType::kF32) | Only(DType::kI32) | Only(DType::kU8),
+                                     {tokens, kWidthAxis}));
   if (options.weigh_input && !has_weights) {
     return Invalid("weights", "is missing, but weigh_input is set");
   }
@@ -45,6 +46,9 @@ absl::Status CheckRowInputs(const RowOptions& options, const RowInputs& inputs, 
   }
   if (options.transpose_scales && !inputs.x_scales) {
     return Invalid("transpose_scales", "needs x_scales; see quantization.scale_layout");
+  }
+  if (options.transpose_scales && inputs.x_scales.dtype == DType::kU8) {
+    return Invalid("transpose_scales", "needs x_scales in F32, or packed four to an I32");
   }
   return absl::OkStatus();
 }
@@ -132,15 +136,23 @@ void EnqueueRows(const RowOptions& options, const RowInputs& inputs, const Plan:
                      {.y = outputs.y, .scales = outputs.row_scales}, launcher);
     return;
   }
-  map.scales = outputs.row_scales.as<uint32_t>();
-  map.scale_words = outputs.row_scales ? static_cast<int>(inputs.x_scales.shape[1]) : 0;
-  map.transposed = options.transpose_scales;
-  launcher.Launch(ScatterStage{.map = map,
-                               .x = inputs.x.data,
-                               .dtype = inputs.x.dtype,
-                               .width = static_cast<int>(inputs.x.shape[1]),
-                               .x_scales = inputs.x_scales.as<const uint32_t>(),
-                               .y = outputs.y.as<void>()});
+  ScatterStage scatter{.map = map,
+                       .x = inputs.x.data,
+                       .dtype = inputs.x.dtype,
+                       .width = static_cast<int>(inputs.x.shape[1]),
+                       .y = outputs.y.as<void>()};
+  if (outputs.row_scales.dtype == DType::kU8) {
+    // Scales of one byte need not fill whole words, so they move as rows of their own.
+    map.weigh_input = false;
+    map.row_weights = nullptr;
+    EnqueueScatter(map, inputs.x_scales, outputs.row_scales, launcher);
+  } else if (outputs.row_scales) {
+    scatter.map.scales = outputs.row_scales.as<uint32_t>();
+    scatter.map.scale_words = static_cast<int>(inputs.x_scales.shape[1]);
+    scatter.map.transposed = options.transpose_scales;
+    scatter.x_scales = inputs.x_scales.as<const uint32_t>();
+  }
+  launcher.Launch(scatter);
 }
 
 }  // namespace moed::internal

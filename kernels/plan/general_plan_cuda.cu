@@ -193,7 +193,11 @@ void RunOnCuda(const PlanStage& stage, CudaQueue& queue) {
   const PlanCall call{stage, split, std::max(split.blocks, PaddingBlocks(stage, threads))};
   if (split.parts > 1) {
     Launch(queue, plain ? CountKernel<true> : CountKernel<false>,
-           {split.parts, threads, experts * sizeof(int)}, call);
+           {.blocks = split.parts,
+            .threads = threads,
+            .shared_bytes = experts * sizeof(int),
+            .followed = true},
+           call);
   }
   Launch(queue, plain ? PlanKernel<true> : PlanKernel<false>,
          {call.blocks, threads, PlanTables::Bytes(experts, split.warps)}, call);

@@ -72,10 +72,7 @@ absl::Status CheckLayout(const LayoutOptions& layout, const Plan::Inputs& inputs
       CheckOptional("mask", inputs.mask, Only(DType::kBool),
                     {kTokenAxis, SameAs("layout", layout.num_experts, "experts")}));
   MOED_RETURN_IF_ERROR(CheckRange("layout.align", layout.align, 1, kMaxRows));
-  if (layout.ranks < 0 || (layout.ranks > 0 && layout.num_experts % layout.ranks != 0)) {
-    return Invalid("layout.ranks", "is ", layout.ranks, "; expected a divisor of the ",
-                   layout.num_experts, " experts");
-  }
+  MOED_RETURN_IF_ERROR(CheckRange("layout.ranks", layout.ranks, 0, layout.num_experts));
   MOED_RETURN_IF_ERROR(CheckCapacity(layout, inputs));
   return CheckRows(layout, inputs);
 }
@@ -90,6 +87,18 @@ SlotFilter FilterOf(const LayoutOptions& layout, const Plan::Inputs& inputs, Sta
           .merge_duplicates = layout.merge_duplicates && !inputs.mask,
           .weights = WeightsOf(inputs),
           .status = status};
+}
+
+void EnqueueDistinct(int tokens, SlotFilter& filter, Launcher& launcher) {
+  const int slots = filter.choices.slots_per_token;
+  if (!filter.merge_duplicates || slots < DistinctStage::kLeastSlots) return;
+  const DistinctStage distinct{.choices = filter.choices,
+                               .tokens = tokens,
+                               .experts = filter.experts,
+                               .ids = launcher.Scratch<int32_t>(int64_t{tokens} * slots)};
+  launcher.Launch(distinct);
+  filter.choices = {distinct.ids, Choices::Form::kI32, slots};
+  filter.merge_duplicates = false;
 }
 
 // Plans once without a capacity, to find the weight below which each expert drops.
@@ -207,7 +216,8 @@ void Plan::Enqueue(const Options& options, const Inputs& inputs, Outputs outputs
   if (!internal::WantsAny(outputs)) return;
   const LayoutOptions& layout = options.layout;
   const Shape& slots = internal::ChoiceFieldOf(inputs).tensor.shape;
-  const internal::SlotFilter filter = internal::FilterOf(layout, inputs, launcher.status_word());
+  internal::SlotFilter filter = internal::FilterOf(layout, inputs, launcher.status_word());
+  internal::EnqueueDistinct(static_cast<int>(slots[0]), filter, launcher);
   if (outputs.expert_rows) launcher.Require(outputs.slot_rows, DType::kI32, slots);
 
   internal::PlanStage stage{.filter = filter,

@@ -24,8 +24,8 @@ struct LayoutOptions {
   Drop drop = Drop::kLast;
   bool pad_to_capacity = false;  // expert_capacity must then be a multiple of align
   bool merge_duplicates = false;
-  // Equal consecutive shares of all E experts, for rank_counts and token_ranks. Those two count
-  // every id in [0, E), local or not, dropped or not.
+  // Consecutive shares of all E experts, of which the first E % ranks hold one more. They are for
+  // rank_counts and token_ranks, which count every id in [0, E), local or not, dropped or not.
   int ranks = 0;
   // With a mask and no `rows`: the most entries that are set, which stands for T * K in R's bound.
   std::optional<int> max_choices;

@@ -60,6 +60,19 @@ struct SlotFilter {
   }
 };
 
+// Copies the choices, with -1 where a token has already named the expert. SlotFilter::Repeats looks
+// at all of a token's earlier slots, which is quicker than this only while they are few.
+struct DistinctStage {
+  static constexpr int kLeastSlots = 17;
+
+  Choices choices;
+  int tokens = 0;
+  int experts = 0;
+  int32_t* ids = nullptr;
+};
+void RunOnCpu(const DistinctStage& stage, ThreadPool* threads);
+void RunOnCuda(const DistinctStage& stage, CudaQueue& queue);
+
 // A stable counting sort of the slots by local expert. An expert keeps its first `capacity`
 // choices. Offsets are clamped to `rows` and what lies beyond is dropped, which is kTooFewRows
 // unless `truncate` is set.
@@ -119,6 +132,13 @@ void RunOnCuda(const CutoffStage& stage, CudaQueue& queue);
 
 // The outputs that have a line per token, and the counts per rank.
 struct TokenTablesStage {
+  // The first E % ranks ranks hold one expert more than the others.
+  MOED_HOST_DEVICE int RankOf(int expert) const {
+    const int fewer = filter.experts / ranks;
+    const int larger = filter.experts % ranks;
+    return expert < larger * (fewer + 1) ? expert / (fewer + 1) : (expert - larger) / fewer;
+  }
+
   SlotFilter filter;
   int tokens = 0;
   int ranks = 0;

@@ -172,7 +172,9 @@ template <class Preset>
 void LaunchQuickPlan(const QuickCall& call, bool recounts, const Grid& grid, CudaQueue& queue) {
   if (!recounts) {
     const int threads = std::max(call.stage.filter.local_experts, 1 << call.block_shift);
-    Launch(queue, CountPartsKernel<Preset>, {PartCounts::kParts, std::min(threads, 1024)}, call);
+    Launch(queue, CountPartsKernel<Preset>,
+           {.blocks = PartCounts::kParts, .threads = std::min(threads, 1024), .followed = true},
+           call);
     Launch(queue, QuickPlanKernel<Counts::kEarlier, Preset>, grid, call);
   } else if (grid.blocks > 1) {
     Launch(queue, QuickPlanKernel<Counts::kRecounted, Preset>, grid, call);

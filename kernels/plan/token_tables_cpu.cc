@@ -26,16 +26,16 @@ void WriteExpertRows(const TokenTablesStage& stage, int token) {
 
 void WriteRanks(const TokenTablesStage& stage, int begin, int end) {
   const Choices& choices = stage.filter.choices;
-  const int experts_per_rank = stage.filter.experts / stage.ranks;
   Tally<int32_t> counts(stage.rank_counts, stage.ranks);
   std::vector<uint8_t> reached(stage.ranks);
   for (int token = begin; token < end; ++token) {
     std::fill(reached.begin(), reached.end(), 0);
     for (int k = 0; k < choices.slots_per_token; ++k) {
       const int expert = choices.Expert(token * choices.slots_per_token + k, stage.filter.experts);
-      if (expert < 0 || reached[expert / experts_per_rank] != 0) continue;
-      reached[expert / experts_per_rank] = 1;
-      counts.Add(expert / experts_per_rank);
+      if (expert < 0) continue;
+      const int rank = stage.RankOf(expert);
+      if (reached[rank] == 0) counts.Add(rank);
+      reached[rank] = 1;
     }
     if (stage.token_ranks == nullptr) continue;
     std::copy(reached.begin(), reached.end(), stage.token_ranks + int64_t{token} * stage.ranks);

@@ -36,7 +36,7 @@ __device__ __forceinline__ void MarkRanks(const TokenTablesStage& stage, int64_t
   for (int k = Lane(); k < slots; k += kWarpSize) {
     const int expert = filter.choices.Expert(token * slots + k, filter.experts);
     if (expert < 0) continue;
-    const int rank = expert / (filter.experts / stage.ranks);
+    const int rank = stage.RankOf(expert);
     const uint32_t bit = 1U << rank % 32;
     if ((atomicOr(named + rank / 32, bit) & bit) == 0) atomicAdd(counts + rank, 1);
   }

@@ -343,6 +343,7 @@ void RunPass(const QuantizeStage& stage, Scope scope, CudaQueue& queue) {
   RowGrid grid(map, sources, segments, scope == Scope::kBlock ? segments : block_warps);
   if (scope == Scope::kMeasuring) grid.padding_blocks = 0;
   Grid shape = grid.grid(pass.staged ? grid.block_warps * kWarpValues * SizeOf(stage.dtype) : 0);
+  shape.followed = scope == Scope::kMeasuring;
   if (!per_slot && !pass.staged && stage.options.activation == Activation::kNone) {
     grid.waves = Waves(map, stage.x, int64_t{stage.width} * SizeOf(stage.dtype), segments);
     if (scope == Scope::kLanes) shape.blocks_per_sm = ScatterBlocksPerSm(map, stage.width);

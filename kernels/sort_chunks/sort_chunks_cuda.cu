@@ -106,7 +106,7 @@ __global__ void RowsKernel(const __grid_constant__ ChunkStage stage) {
 }  // namespace
 
 void RunOnCuda(const ChunkStage& stage, CudaQueue& queue) {
-  Launch(queue, ScanKernel, {1, kThreads}, stage);
+  Launch(queue, ScanKernel, {.threads = kThreads, .followed = true}, stage);
   Launch(queue, RowsKernel, {CeilDiv<int64_t>(stage.tokens, kThreads), kThreads}, stage);
 }
 

@@ -20,6 +20,9 @@ absl::Status CheckUnpermute(const Unpermute::Inputs& inputs) {
   MOED_RETURN_IF_ERROR(CheckPerSlot("weights", inputs.weights, kFloats, "slot_rows", slots));
   MOED_RETURN_IF_ERROR(CheckOptional("residual", inputs.residual, kFloats,
                                      {tokens, SameAs("y", inputs.y.shape[1], "columns")}));
+  if (inputs.residual_weights && !inputs.residual) {
+    return Invalid("residual", "is missing, so residual_weights would add nothing");
+  }
   return CheckOptional("residual_weights", inputs.residual_weights, kFloats, {tokens});
 }
 

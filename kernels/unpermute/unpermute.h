@@ -19,7 +19,7 @@ struct Unpermute {
     Tensor slot_rows;         // [T, K]
     Tensor weights;           // [T, K], default 1
     Tensor residual;          // [T, H], any float dtype
-    Tensor residual_weights;  // [T], default 1; unused without a residual
+    Tensor residual_weights;  // [T], default 1; needs a residual
 
     static void Visit(auto& self, auto&& visit) {
       visit("y", self.y, Role::kRows);

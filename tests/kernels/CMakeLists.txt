@@ -6,8 +6,11 @@ target_link_libraries(moed_kernel_harness
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 add_executable(moed_kernel_tests ${tests})
 target_link_libraries(moed_kernel_tests PRIVATE moed_kernel_harness GTest::gtest_main hwy::hwy)
+if(MOED_WITH_CUDA)
+  target_sources(moed_kernel_tests PRIVATE hasty_reader.cu)
+endif()
 # The loops that take time are in the reference and the harness; the tests only take time to compile.
-target_compile_options(moed_kernel_tests PRIVATE -O0)
+target_compile_options(moed_kernel_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 
 add_test(NAME kernels_cpu COMMAND moed_kernel_tests --gtest_filter=-*/cuda)
 add_test(NAME kernels_cuda COMMAND moed_kernel_tests --gtest_filter=*/cuda --gtest_brief=1)

@@ -163,7 +163,7 @@ TEST(ChecksTest, LayoutOptions) {
                      .num_experts = 8, .align = 4, .expert_capacity = 6, .pad_to_capacity = true});
   EXPECT_REFUSED("layout.pad_to_capacity", options.layout.pad_to_capacity = true);
   EXPECT_REFUSED("layout.drop", options.layout.drop = static_cast<Drop>(9));
-  EXPECT_REFUSED("layout.ranks", options.layout.ranks = 3);
+  EXPECT_REFUSED("layout.ranks", options.layout.ranks = 9);
   EXPECT_REFUSED("layout.max_choices", options.layout.max_choices = -1);
 }
 
@@ -202,6 +202,12 @@ TEST(ChecksTest, Permute) {
                  options.quantization->scale_layout = ScaleLayout::kTransposed);
   EXPECT_REFUSED("unused_rows", options.unused_rows = static_cast<UnusedRows>(9));
   EXPECT_REFUSED("slot_rows", in.row_tokens = {kI32, {6}});
+  EXPECT_REFUSED("transpose_scales", options.transpose_scales = true, in.x_scales = {kU8, {3, 4}});
+  EXPECT_REFUSED("layout", in.slot_rows = slot_rows, options.layout = {.align = 2, .rows = 6});
+  EXPECT_REFUSED("layout", in.slot_rows = slot_rows,
+                 options.layout = {.rows = 6, .expert_capacity = 1});
+  EXPECT_REFUSED("expert_map", in.slot_rows = slot_rows, options.layout.rows = 6,
+                 in.expert_map = {kI32, {8}});
   EXPECT_REFUSED("row_tokens", in.slot_rows = slot_rows);
   EXPECT_REFUSED("row_tokens", in.slot_rows = slot_rows, in.row_tokens = {kI32, {6}},
                  options.layout.rows = 7);
@@ -240,7 +246,9 @@ TEST(ChecksTest, Unpermute) {
   EXPECT_REFUSED("slot_rows", in.slot_rows.shape = {6});
   EXPECT_REFUSED("weights", in.weights = {kF32, {2, 3}});
   EXPECT_REFUSED("residual", in.residual = {kF32, {3, 5}});
-  EXPECT_REFUSED("residual_weights", in.residual_weights = {kF32, {4}});
+  EXPECT_REFUSED("residual_weights", in.residual = {kF32, {3, 4}},
+                 in.residual_weights = {kF32, {4}});
+  EXPECT_REFUSED("residual", in.residual_weights = {kF32, {3}});
   EXPECT_REFUSED("x_dtype", options.x_dtype = kF16);
 }
 
@@ -314,6 +322,10 @@ TEST(ChecksTest, RunChecksPointersOutputsAndTheWorkspace) {
   EXPECT_TRUE(Names(run({.ids = {odd, kI32, {1, 1}}}, out, context), "ids"));
   EXPECT_TRUE(Names(run(in, {.counts = {memory, kI32, {3}}}, context), "counts"));
   EXPECT_TRUE(Names(run(in, {.counts = {memory, kI64, {2}}}, context), "counts"));
+  EXPECT_TRUE(Names(run(in, {.counts = {memory, kI32, {2}}}, context), "counts"));
+  EXPECT_TRUE(Names(run(in, {.counts = out.counts, .num_rows = {&memory[2], kI32, {1}}}, context),
+                    "counts"));
+  EXPECT_TRUE(Names(run(in, {.counts = {&memory[3], kI32, {2}}}, context), "workspace"));
   EXPECT_TRUE(Names(run(in, {.rank_counts = {memory, kI32, {1}}}, context), "rank_counts"));
   EXPECT_TRUE(
       Names(run(in, out, {.workspace = &memory[4], .workspace_bytes = needed - 1}), "workspace"));

@@ -186,10 +186,15 @@ TEST_P(FaultTest, OfManyBadChunksTheFirstIsReported) {
   });
 }
 
-TEST_P(FaultTest, TheStatusWordIsOptional) {
-  const Result got = Get(Case<Unpermute>{{}, Moves({3, 9, 0, -1})}, {.status_word = false});
-  EXPECT_TRUE(Holds(got["x"], {7, 8, 3, 6}));
-  EXPECT_TRUE(Ok(FaultStatus(got.status)));
+TEST_P(FaultTest, AFaultIsReturnedWithoutAStatusWord) {
+  const Case<Unpermute> bad{{}, Moves({3, 9, 0, -1})};
+  // On a GPU, the fault of the first of Execute's two runs is returned by the second.
+  const absl::Status status = Execute(device(), bad, {.status_word = false}).status();
+  EXPECT_TRUE(absl::IsInvalidArgument(status)) << status;
+  EXPECT_NE(absl::StrCat(status.message()).find("slot_rows: the value at flat index 1"),
+            std::string::npos);
+  EXPECT_TRUE(Matches(Case<Unpermute>{{}, Moves({3, 1, 0, -1})}, {.status_word = false}));
+  EXPECT_TRUE(Ok(TakeCudaFault()));
 }
 
 }  // namespace

@@ -134,12 +134,16 @@ void AddTileTables(int align, Answer& answer) {
 }
 
 void AddRankTables(const LayoutOptions& layout, const Slots& slots, Answer& answer) {
+  // Dealing the experts out in turn gives each rank its number of them.
+  std::vector<int> owners(layout.num_experts);
+  for (int e = 0; e < layout.num_experts; ++e) owners[e] = e % layout.ranks;
+  std::ranges::sort(owners);
   HostTensor& counts = answer.Add("rank_counts", DType::kI32, {layout.ranks});
   HostTensor& bound = answer.Add("token_ranks", DType::kBool, {slots.tokens, layout.ranks});
   for (int64_t slot = 0; slot < std::ssize(slots.ids); ++slot) {
     const int64_t id = slots.ids[slot];
     if (id < 0 || id >= layout.num_experts) continue;
-    const int64_t rank = id / (layout.num_experts / layout.ranks);
+    const int64_t rank = owners[id];
     const int64_t at = slot / slots.per_token * layout.ranks + rank;
     if (bound[at] == 0) counts.Set(rank, counts[rank] + 1);
     bound.Set(at, 1);

@@ -56,9 +56,9 @@ nb::object Invoke(nb::handle arguments, Mode mode) {
   Op::Enqueue(options, inputs, outputs, measure);
   call.AllocateOutputs(output_fields, measure.used());
   call.Run([&](const Context& context) {
-    internal::Launcher launcher(context);
-    Op::Enqueue(options, inputs, outputs, launcher);
-    return launcher.status();
+    return internal::RunStages(context, measure.stages(), [&](internal::Launcher& launcher) {
+      Op::Enqueue(options, inputs, outputs, launcher);
+    });
   });
   return call.results();
 }

@@ -27,11 +27,11 @@ size_t SharedBytes(const Grid& grid) {
 cudaError_t TryLaunch(const CudaQueue& queue, const void* kernel, const Grid& grid,
                       void** arguments) {
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  const size_t shared_bytes = SharedBytes(grid);
+  const size_t shared_bytes = RoundUp(SharedBytes(grid), 2) + (queue.signalled ? 1 : 0);
   if (shared_bytes > kSharedBytesWithoutOptIn) {
     // Always the same value, so that threads cannot lower it under each other.
     const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesEverywhere);
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesEverywhere + 1);
     if (error != cudaSuccess) return error;
   }
   cudaLaunchAttribute overlap{};
@@ -51,10 +51,13 @@ __global__ void FillKernel(int32_t* words, int64_t count, int32_t value) {
   if (GridThread() < count) words[GridThread()] = value;
 }
 
+__global__ void FenceKernel() { AwaitPreviousKernel(); }
+
 }  // namespace
 
 void LaunchUntyped(CudaQueue& queue, const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks == 0 || queue.error != nullptr) return;
+  queue.signalled = queue.followed || grid.followed;
   if (const cudaError_t error = TryLaunch(queue, kernel, grid, arguments); error != cudaSuccess) {
     queue.error = cudaGetErrorString(error);
     cudaGetLastError();  // reported here, so it must not fail the caller's next check too
@@ -62,8 +65,13 @@ void LaunchUntyped(CudaQueue& queue, const void* kernel, const Grid& grid, void*
   queue.overlap = true;
 }
 
+void RunOnCuda(const FenceStage& /*stage*/, CudaQueue& queue) {
+  LaunchUntyped(queue, reinterpret_cast<const void*>(FenceKernel), {1, 1}, nullptr);
+}
+
 void Fill(CudaQueue& queue, void* words, int64_t count, int32_t value) {
-  Launch(queue, FillKernel, {CeilDiv(count, 256), 256}, static_cast<int32_t*>(words), count, value);
+  Launch(queue, FillKernel, {.blocks = CeilDiv(count, 256), .threads = 256, .followed = true},
+         static_cast<int32_t*>(words), count, value);
 }
 
 }  // namespace moed::internal

@@ -16,15 +16,22 @@ struct Grid {
   int threads = 128;
   size_t shared_bytes = 0;
   int blocks_per_sm = 0;  // a limit for Hopper, at least 3; with 0, as many as fit
+  bool followed = false;  // by another kernel of the same stage
 };
 
 // Every kernel calls this before it touches global memory. It waits until the stream's previous
 // kernel is complete, and then lets the next one be scheduled. In the other order, whole chains of
 // waiting kernels would pile up and crowd the running one onto a few SMs.
+//
+// A call's last kernel must not signal, since other libraries' kernels may read before they wait.
+// The launch says which kind a kernel is by the last bit of its shared memory's size, which spares
+// every kernel a parameter.
 __device__ __forceinline__ void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
+  uint32_t shared_bytes = 0;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes));
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (shared_bytes % 2 != 0) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -38,7 +45,8 @@ void Launch(CudaQueue& queue, void (*kernel)(Parameters...), const Grid& grid,
   LaunchUntyped(queue, reinterpret_cast<const void*>(kernel), grid, pointers);
 }
 
-// A kernel, since a memset would stop its neighbours from overlapping their launches.
+// A kernel, since a memset would stop its neighbours from overlapping their launches. Another
+// kernel of the same stage should follow it.
 void Fill(CudaQueue& queue, void* words, int64_t count, int32_t value);
 
 __device__ __forceinline__ int64_t GridThread() {

@@ -89,13 +89,14 @@ class CudaStream final : public Stream {
 
   absl::Status Enqueue(const Work& work) {
     // What precedes a call's first kernel is a copy or nothing, so there is no kernel to overlap.
-    internal::CudaQueue queue{.stream = stream_.get(), .overlap = false};
+    internal::CudaQueue queue{.stream = stream_.get(), .overlap = false, .followed = true};
     LaunchMoves(queue, {work.before.data(), work.before.size()});
     if (queue.error == nullptr) {
       MOED_RETURN_IF_ERROR(work.kernels({.device = DeviceKind::kCuda,
                                          .stream = stream_.get(),
                                          .overlap_previous = queue.overlap,
-                                         .status = &words_->status}));
+                                         .status = &words_->status,
+                                         .overlap_next = true}));
     }
     queue.overlap = true;
     LaunchLastMoves(queue, {work.after.data(), work.after.size()}, words_.get(), report_.get());

@@ -86,7 +86,7 @@ std::string Describe(const Tensors& tensors) {
 std::string Describe(const Staging& staging) {
   const Staging& options = staging;
   return absl::StrCat("staging{", MOED_FIELD(wanted), MOED_FIELD(misaligned), MOED_FIELD(launches),
-                      MOED_FIELD(overlap_previous), " }");
+                      MOED_FIELD(overlap_previous), MOED_FIELD(overlap_next), " }");
 }
 
 std::string Describe(const Route::Options& options) {

@@ -113,6 +113,7 @@ Staging RandomStaging(Random& random) {
           .misaligned = random.OneIn(3),
           .launches = random.OneIn(6) ? 2 : 1,
           .overlap_previous = !random.OneIn(4),
+          .overlap_next = random.OneIn(2),
           .seed = random.Bits()};
 }
 

@@ -36,6 +36,7 @@ struct Staging {
   bool misaligned = false;  // some tensors start a few elements past an aligned address
   int launches = 1;         // back to back, on the same memory
   bool overlap_previous = true;
+  bool overlap_next = false;
   bool status_word = true;
   uint64_t seed = 0;  // for the choice of outputs and offsets
 };

@@ -83,6 +83,7 @@ absl::StatusOr<Result> Image::RunOnce(Device& device, Mode mode, const Device::W
   MOED_RETURN_IF_ERROR(device.Copy(arena, before.data(), size_));
   MOED_RETURN_IF_ERROR(device.Execute(mode, [&](Context context) {
     context.overlap_previous = staging_.overlap_previous;
+    context.overlap_next = staging_.overlap_next;
     if (staging_.status_word) {
       context.status = reinterpret_cast<StatusWord*>(arena + regions_.front().offset);
     }

@@ -77,7 +77,7 @@ LayoutOptions RandomLayout(Random& random, int experts, int tokens, int slots, i
   if (std::clamp(choices, 1, local) * align <= 2 * most_rows) layout.align = align;
   if (random.OneIn(4)) DrawCapacity(random, choices / experts, 2 * most_rows / local, layout);
   layout.merge_duplicates = random.OneIn(5);
-  if (random.OneIn(3)) layout.ranks = RandomDivisor(random, experts);
+  if (random.OneIn(3)) layout.ranks = random.LogInt(1, experts);
   if (random.OneIn(4)) {
     const int enough = layout.pad_to_capacity
                            ? local * layout.expert_capacity.value_or(0)

@@ -53,9 +53,9 @@ void DrawRows(Random& random, int tokens, int width, int experts, bool quantized
   in["x"] = options.weigh_input ? RandomActivations(random, random.FloatType(), {tokens, width})
                                 : random.AnyBits(AnyType(random), {tokens, width});
   if (random.OneIn(3)) {
-    in["x_scales"] = random.AnyBits(random.Pick({DType::kF32, DType::kI32}),
+    in["x_scales"] = random.AnyBits(random.Pick({DType::kF32, DType::kI32, DType::kU8}),
                                     {tokens, random.Pick({1, 3, 14, 56, 130})});
-    options.transpose_scales = random.OneIn(2);
+    options.transpose_scales = random.OneIn(2) && in["x_scales"].dtype() != DType::kU8;
   }
 }
 
@@ -197,8 +197,8 @@ Case<Unpermute> RandomUnpermute(Random& random, bool finite) {
   }
   if (random.OneIn(3)) {
     call.in["residual"] = values(finite ? dtype : random.FloatType(), {tokens, width});
+    if (random.OneIn(2)) call.in["residual_weights"] = values(random.FloatType(), {tokens});
   }
-  if (random.OneIn(2)) call.in["residual_weights"] = values(random.FloatType(), {tokens});
   return call;
 }
 
