@@ -1,5 +1,6 @@
 """Between NumPy arrays or PyTorch tensors and plain bytes. PyTorch is never imported first."""
 
+import ctypes
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from moed._frameworks import dtype_name, framework_of
+from moed.client._api import message_type
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ _DTYPES = {
         ("float64", "F64", 8),
     ]
 }
-BY_API_NAME = {dtype.api_name: dtype for dtype in _DTYPES.values()}
+_API_VALUES = message_type("Tensor").DESCRIPTOR.fields_by_name["dtype"].enum_type.values_by_name
+BY_API_NUMBER = {_API_VALUES[dtype.api_name].number: dtype for dtype in _DTYPES.values()}
 
 _name_of = cache(dtype_name)  # NumPy takes microseconds to spell a dtype
 
@@ -94,6 +97,28 @@ def host_bytes(array: Any) -> Any:
         flat = flat.as_strided((flat.numel(),), (1,))
         return flat.view(sys.modules["torch"].uint8).numpy()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+# A layer's weights push PyTorch's code out of the caches, so that each of its ops then takes tens
+# of microseconds. These two, which every call runs, use as few as they can.
+
+
+def to_bytes(array: Any) -> bytes:
+    if is_torch(array) and type(array) is sys.modules["torch"].Tensor:
+        array = array if array.is_cpu else array.cpu()
+        if address := address_of(array):
+            return ctypes.string_at(address, array.nbytes)
+    data: bytes = host_bytes(array).tobytes()
+    return data
+
+
+def from_bytes(data: bytes, dtype: Dtype, shape: Sequence[int], like: Any) -> Any:
+    """A writable array of the kind of `like` and on its device."""
+    if not (data and is_torch(like)):
+        return from_host_bytes(np.frombuffer(data, np.uint8).copy(), dtype, shape, like)
+    torch = sys.modules["torch"]
+    tensor = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype.name)).view(shape)
+    return tensor if like.is_cpu else tensor.to(like.device)
 
 
 @cache

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from moed import _native
 from moed._options import GROUPS, Layout
 from moed._results import Result
@@ -157,7 +155,7 @@ class OpCall:
         else:
             self._inline_bytes += value.nbytes
             check_message_bytes(name, self._inline_bytes)
-            tensor.data = _arrays.host_bytes(value).tobytes()
+            tensor.data = _arrays.to_bytes(value)
 
     def _place_outputs(self, out: object, arguments: Mapping[str, Any]) -> None:
         if not isinstance(out, Mapping):
@@ -206,11 +204,10 @@ class OpCall:
         return [*_native.describe(self._op.name, described)]
 
     def _read_output(self, name: str, tensor: Message) -> Any:
-        api_dtypes = tensor.DESCRIPTOR.fields_by_name["dtype"].enum_type.values_by_number
-        dtype, shape = _arrays.BY_API_NAME[api_dtypes[tensor.dtype].name], tuple(tensor.shape)
+        dtype, shape = _arrays.BY_API_NUMBER[tensor.dtype], tuple(tensor.shape)
         given = self._out.get(name)
         if given is None:
-            return self._copy_out(tensor, dtype, self._like)
+            return _arrays.from_bytes(tensor.data, dtype, shape, self._like)
 
         # In a buffer the server leaves no gaps, so only the first axis can have room to spare.
         axis = 0 if name in self.request.into else self._rows_axis(name)
@@ -225,12 +222,7 @@ class OpCall:
 
         view = given[tuple(map(slice, shape))]
         if _is_added_to(name, given):
-            view += self._copy_out(tensor, dtype, given)
+            view += _arrays.from_bytes(tensor.data, dtype, shape, given)
         elif name not in self.request.into:
-            view[...] = self._copy_out(tensor, dtype, given)
+            view[...] = _arrays.from_bytes(tensor.data, dtype, shape, given)
         return view
-
-    @staticmethod
-    def _copy_out(tensor: Message, dtype: _arrays.Dtype, like: Any) -> Any:
-        raw = np.frombuffer(tensor.data, np.uint8).copy()  # bytes are read-only
-        return _arrays.from_host_bytes(raw, dtype, tensor.shape, like)
