@@ -6,12 +6,13 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <fstream>
+#include <exception>
 #include <mutex>
 #include <thread>
 #include <vector>
 
-#include "moed/kernels/core/host_device.h"
+#include "moed/kernels/core/cgroups.h"
+#include "moed/kernels/core/interruption.h"
 
 namespace moed {
 namespace {
@@ -47,19 +48,22 @@ void LockEagerly(std::unique_lock<std::mutex>& lock) {
 
 // A container sees all of its node's CPUs, and is throttled if it keeps more than its quota busy.
 int internal::UsableCpus() {
-  int64_t cpus = CpusInAffinityMask();
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cpus = std::min(cpus, CeilDiv(quota, period));
-  }
-  return static_cast<int>(std::max<int64_t>(cpus, 1));
+  return std::max(std::min(CpusInAffinityMask(), CpuQuota().value_or(INT32_MAX)), 1);
 }
 
 // One call of Run. It lives on its caller's stack.
 struct PoolJob {
+  // A task that throws, as when memory runs out, ends the job. Its caller throws in its place.
   void TakeTasks() {
-    for (int64_t task = next++; task < tasks; task = next++) work(task);
+    try {
+      for (int64_t task = next++; task < tasks; task = next++) {
+        internal::Interruption::ThrowIfWanted();
+        work(task);
+      }
+    } catch (...) {
+      next = tasks;
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
   }
 
   int64_t tasks;
@@ -68,6 +72,8 @@ struct PoolJob {
   // Workers that hold a pointer to this job. It changes only under the pool's mutex.
   std::atomic<int> helpers = 0;
   std::condition_variable helper_left;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
 };
 
 // A caller works on its own job and waits only for tasks that a worker has begun, so a busy or slow
@@ -158,6 +164,7 @@ void ThreadPool::Run(int64_t tasks, absl::FunctionRef<void(int64_t task)> work) 
   } else {
     job.TakeTasks();
   }
+  if (job.failure) std::rethrow_exception(job.failure);
 }
 
 }  // namespace moed

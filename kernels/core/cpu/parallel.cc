@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kMinSharedCost = 512 << 10;
 constexpr int64_t kMinTaskCost = 128 << 10;
+// An op can be interrupted only between tasks, so none is much longer than 100 ms.
+constexpr int64_t kMaxTaskCost = 1 << 30;
 constexpr int64_t kTasksPerThread = 16;  // enough to even out threads that start late or run slowly
 
 // A host program may flush denormals (torch.set_flush_denormal, -ffast-math) on some threads only.
@@ -43,7 +45,9 @@ int64_t TasksFor(const ThreadPool* threads, int64_t cost) {
 void ParallelFor(ThreadPool* threads, int items, int64_t cost_per_item,
                  absl::FunctionRef<void(int begin, int end)> work) {
   if (items <= 0) return;
-  const int64_t tasks = std::min<int64_t>(TasksFor(threads, items * cost_per_item), items);
+  const int64_t cost = items * cost_per_item;
+  const int64_t least_tasks = threads == nullptr ? 1 : cost / kMaxTaskCost;
+  const int64_t tasks = std::min<int64_t>(std::max(TasksFor(threads, cost), least_tasks), items);
   const auto run_task = [&](int64_t task) {
     [[maybe_unused]] const IeeeArithmetic mode;
     work(static_cast<int>(task * items / tasks), static_cast<int>((task + 1) * items / tasks));
