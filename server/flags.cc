@@ -41,6 +41,7 @@ absl::Status ParseBytes(Text text, uint64_t most, uint64_t& bytes) {
 
 absl::Status ParseListen(Text text, Flags& flags) {
   flags.server.listen = absl::StrSplit(text, ',');
+  for (std::string& address : flags.server.listen) address = WithUnixScheme(address);
   if (std::ranges::none_of(flags.server.listen, &std::string::empty)) return absl::OkStatus();
   return Expected("a list of HOST:PORT or unix:PATH, with commas between them");
 }
@@ -80,6 +81,13 @@ absl::Status ParseDrain(Text text, Flags& flags) {
   return status;
 }
 
+absl::Status ParseConnectionAge(Text text, Flags& flags) {
+  int seconds = 0;
+  absl::Status status = ParseCount(text, 0, 86400, seconds);
+  flags.server.connection_age = std::chrono::seconds(seconds);
+  return status;
+}
+
 absl::Status ParseLogLevel(Text text, Flags& flags) {
   constexpr std::array<Text, 4> kNames = {"debug", "info", "warning", "error"};
   const auto* name = std::ranges::find(kNames, text);
@@ -98,8 +106,9 @@ absl::Status ParseMetricsListen(Text text, Flags& flags) {
   return IsHostAndPort(flags.server.metrics_listen) ? absl::OkStatus() : Expected("HOST:PORT");
 }
 
-absl::Status ParseAllowRegions(Text text, Flags& flags) {
-  flags.server.access.allow_regions = text == "true";
+template <bool AccessOptions::*kSwitch>
+absl::Status ParseSwitch(Text text, Flags& flags) {
+  flags.server.access.*kSwitch = text == "true";
   return text == "true" || text == "false" ? absl::OkStatus() : Expected("true or false");
 }
 
@@ -131,9 +140,9 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"--model", "DIR", "a checkpoint to serve: its folder, or a hub name that is in the cache",
      ParseModel},
     {"--layers", "A-B", "serve only its MoE layers from A to B, both included (all)", ParseLayers},
-    {"--listen", "ADDR,...", "HOST:PORT or unix:PATH; port 0 picks one (127.0.0.1:50051)",
+    {"--listen", "ADDR,...", "HOST:PORT or a socket's path; port 0 picks one (127.0.0.1:50051)",
      ParseListen},
-    {"--device", "DEVICE", "cpu, cuda:N, or auto: cuda:0 if it works, else cpu (auto)",
+    {"--device", "DEVICE", "cpu, cuda:N, or auto: cuda:0, or cpu where there is no GPU (auto)",
      ParseDevice},
     {"--threads", "N", "threads for the CPU kernels (0: one for each CPU)",
      [](Text text, Flags& flags) { return ParseCount(text, 0, 1024, flags.threads); }},
@@ -150,13 +159,13 @@ constexpr auto kFlags = std::to_array<Flag>({
      ParseBytesLimit<&Limits::max_message_bytes, Limits::kLargestMessage>},
     {"--max-output-bytes", "SIZE", "of one call's outputs, before trimming (4GiB)",
      ParseBytesLimit<&Limits::max_output_bytes>},
-    {"--max-device-bytes", "SIZE", "of the device pool (a third of the device's memory)",
+    {"--max-device-bytes", "SIZE", "of the device pool (a third of the device's free memory)",
      ParseBytesLimit<&Limits::max_device_bytes>},
-    {"--max-host-bytes", "SIZE", "of the requests and responses in the server (8GiB)",
+    {"--max-host-bytes", "SIZE", "of the requests and responses in the server (up to 8GiB)",
      ParseBytesLimit<&Limits::max_host_bytes>},
-    {"--max-pinned-bytes", "SIZE", "of the pinned pool (1GiB)",
+    {"--max-pinned-bytes", "SIZE", "of the pinned pool (up to 1GiB)",
      ParseBytesLimit<&Limits::max_pinned_bytes>},
-    {"--max-buffer-bytes", "SIZE", "of all buffers (a third of the device's memory)",
+    {"--max-buffer-bytes", "SIZE", "of all buffers (a third of the device's free memory)",
      ParseBytesLimit<&Limits::max_buffer_bytes>},
     {"--max-buffers", "N", "handles from CreateBuffer and ExportBuffer (4096)",
      ParseCountLimit<&Limits::max_buffers, 0, 1 << 16>},
@@ -166,6 +175,8 @@ constexpr auto kFlags = std::to_array<Flag>({
      ParseCountLimit<&Limits::max_regions, 0, 1 << 16>},
     {"--max-exchanges", "N", "Exchange streams that are open at once (1024)",
      ParseCountLimit<&Limits::max_exchanges, 0, 1 << 16>},
+    {"--max-connections", "N", "past it, a new connection replaces the idlest (up to 16384)",
+     ParseCountLimit<&Limits::max_connections, 1, 1 << 20>},
     {"--max-load-counters", "N", "names under which load is counted (1024)",
      ParseCountLimit<&Limits::max_load_counters, 0, 1 << 16>},
     {"--lease-seconds", "N", "how long an unused handle lives, unless it asks otherwise (300)",
@@ -179,7 +190,15 @@ constexpr auto kFlags = std::to_array<Flag>({
      ParsePath<&AccessOptions::tls_client_ca>},
     {"--token-file", "FILE", "bearer tokens, one a line, one of which each call must have",
      ParsePath<&AccessOptions::token_file>},
-    {"--allow-regions", "", "ExportBuffer and ImportBuffer over TCP too", ParseAllowRegions},
+    {"--allow-regions", "", "ExportBuffer and ImportBuffer over TCP too",
+     ParseSwitch<&AccessOptions::allow_regions>},
+    {"--insecure", "", "listen beyond loopback without TLS, or without tokens or a client CA",
+     ParseSwitch<&AccessOptions::insecure>},
+    {"--insecure-metrics", "", "serve the metrics, which anyone may read, beyond loopback",
+     ParseSwitch<&AccessOptions::insecure_metrics>},
+    {"--max-connection-seconds", "N",
+     "then a connection takes no new calls (300 beyond loopback, else 0: never)",
+     ParseConnectionAge},
     {"--metrics-listen", "HOST:PORT", "serve Prometheus metrics at /metrics", ParseMetricsListen},
     {"--drain-seconds", "N", "how long stopping waits for running calls (5)", ParseDrain},
     {"--log-level", "LEVEL", "debug, info, warning or error (info)", ParseLogLevel},
@@ -231,7 +250,8 @@ absl::StatusOr<Flags> ParseFlags(std::span<const std::string> arguments) {
 std::string Usage() {
   std::string usage =
       "Usage: moed [FLAG]...\n"
-      "Serves Mixture-of-Experts layers and their stages over gRPC, until SIGTERM or SIGINT.\n\n";
+      "Serves Mixture-of-Experts layers and their stages over gRPC, until SIGTERM or SIGINT.\n"
+      "SIGHUP reloads the tokens and certificates.\n\n";
   const auto add = [&](Text flag, Text help) {
     absl::StrAppendFormat(&usage, "  %-28s%s\n", flag, help);
   };

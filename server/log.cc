@@ -1,16 +1,15 @@
 #include "moed/server/log.h"
 
 #include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
 #include <unistd.h>
 
 #include <array>
 #include <chrono>
-#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "moed/server/log_sink.h"
 
 namespace moed::server {
 namespace {
@@ -52,9 +51,9 @@ Log::Log(LogLevel least, LogFormat format)
     : least_(least),
       format_(format),
       on_terminal_(format == LogFormat::kText && isatty(STDERR_FILENO) == 1),
-      logger_(std::make_shared<spdlog::logger>("moed",
-                                               std::make_shared<spdlog::sinks::stderr_sink_mt>())) {
-  logger_->set_level(ToSpdlog(least));
+      sink_(std::make_shared<LogSink>()),
+      logger_(std::make_shared<spdlog::logger>("moed", sink_)) {
+  logger_->set_level(spdlog::level::debug);  // Write filters
   logger_->set_pattern(
       format == LogFormat::kJson
           ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
@@ -64,6 +63,13 @@ Log::Log(LogLevel least, LogFormat format)
 
 void Log::Write(LogLevel level, const std::string& text, Details details) const {
   if (!Shows(level)) return;
+  if (const uint64_t dropped = sink_->TakeDropped(); dropped > 0) {
+    Emit(LogLevel::kWarning, absl::StrCat("dropped ", dropped, " lines that nobody read"), {});
+  }
+  Emit(level, text, details);
+}
+
+void Log::Emit(LogLevel level, const std::string& text, Details details) const {
   const std::string line =
       format_ == LogFormat::kJson ? AsJson(text, details) : AsText(text, details);
   logger_->log(ToSpdlog(level), spdlog::string_view_t(line));
@@ -71,7 +77,7 @@ void Log::Write(LogLevel level, const std::string& text, Details details) const 
 
 void Log::ShowOnTerminal(const std::string& text) const {
   if (!on_terminal_ || !Shows(LogLevel::kInfo)) return;
-  std::fputs(absl::StrCat(kEraseLine, text, "\r").c_str(), stderr);
+  sink_->Show(absl::StrCat(kEraseLine, text, "\r"));
 }
 
 bool RateLimit::Allows() {

@@ -16,7 +16,10 @@ namespace moed::server {
 enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
 enum class LogFormat : uint8_t { kText, kJson };
 
-// Lines on standard error. Safe from any thread; copies share one sink.
+class LogSink;
+
+// Lines on standard error, which never wait long for a reader. Safe from any thread; copies share
+// one sink.
 class Log {
  public:
   using Details = std::initializer_list<std::pair<const char*, std::string>>;
@@ -31,9 +34,12 @@ class Log {
   void ShowOnTerminal(const std::string& text) const;
 
  private:
+  void Emit(LogLevel level, const std::string& text, Details details) const;
+
   LogLevel least_;
   LogFormat format_;
   bool on_terminal_;
+  std::shared_ptr<LogSink> sink_;
   std::shared_ptr<spdlog::logger> logger_;
 };
 

@@ -1,21 +1,20 @@
 #include "moed/server/metrics.h"
 
-#include <prometheus/collectable.h>
-#include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
 
 #include <array>
 #include <atomic>
 #include <deque>
-#include <exception>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "moed/kernels/core/status_macros.h"
 #include "moed/server/model/served_model.h"
 #include "moed/server/rpc/info_requests.h"
 #include "moed/server/runtime/runtime.h"
-#include "moed/server/transport/address.h"
+#include "moed/server/transport/metrics_http.h"
 #include "moed/server/version.h"
 
 namespace moed::server {
@@ -154,7 +153,7 @@ void AddModel(const ServedModel& model, Scrape& scrape) {
   }
 }
 
-class Collector final : public prometheus::Collectable {
+class Collector {
  public:
   Collector(Runtime& runtime, const ServedModel* model, const Handlers& handlers)
       : runtime_(runtime), model_(model) {
@@ -174,7 +173,7 @@ class Collector final : public prometheus::Collectable {
     sent_bytes_ += sent_bytes;
   }
 
-  std::vector<MetricFamily> Collect() const override {
+  std::vector<MetricFamily> Collect() const {
     const RuntimeUse use = runtime_.use();
     Scrape scrape;
     scrape.Begin(MetricType::Gauge, "moed_info", "Always 1.");
@@ -234,23 +233,20 @@ class Collector final : public prometheus::Collectable {
 
 class ExposedMetrics final : public Metrics {
  public:
-  ExposedMetrics(const std::string& address, Runtime& runtime, const ServedModel* model,
+  ExposedMetrics(TcpSockets listening, Runtime& runtime, const ServedModel* model,
                  const Handlers& handlers)
-      : collector_(std::make_shared<Collector>(runtime, model, handlers)),
-        exposer_(address),
-        address_(BoundAddress(address, exposer_.GetListeningPorts().at(0))) {
-    exposer_.RegisterCollectable(collector_);
-  }
+      : collector_(runtime, model, handlers), http_(std::move(listening), [this] {
+          return prometheus::TextSerializer().Serialize(collector_.Collect());
+        }) {}
 
-  std::string address() const override { return address_; }
+  std::string address() const override { return http_.address(); }
   void Record(const Answer& answer, size_t received_bytes, size_t sent_bytes) override {
-    collector_->Record(answer, received_bytes, sent_bytes);
+    collector_.Record(answer, received_bytes, sent_bytes);
   }
 
  private:
-  const std::shared_ptr<Collector> collector_;
-  prometheus::Exposer exposer_;
-  const std::string address_;
+  Collector collector_;
+  MetricsHttp http_;
 };
 
 }  // namespace
@@ -258,12 +254,8 @@ class ExposedMetrics final : public Metrics {
 absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Start(const std::string& address,
                                                         Runtime& runtime, const ServedModel* model,
                                                         const Handlers& handlers) {
-  try {
-    return std::make_unique<ExposedMetrics>(address, runtime, model, handlers);
-  } catch (const std::exception&) {
-    return absl::FailedPreconditionError(absl::StrCat("--metrics-listen: cannot bind ", address,
-                                                      ", which is in use or not available here"));
-  }
+  MOED_ASSIGN_OR_RETURN(TcpSockets listening, ListenOnTcp(address, "--metrics-listen"));
+  return std::make_unique<ExposedMetrics>(std::move(listening), runtime, model, handlers);
 }
 
 }  // namespace moed::server

@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/server/runtime/self_test.h"
 #include "moed/server/server.h"
 #include "moed/server/transport/grpc_setup.h"
 #include "moed/server/version.h"
@@ -69,23 +70,30 @@ absl::StatusOr<std::unique_ptr<Server>> StartOrExit(const ServerOptions& options
 }
 
 // Threads inherit the mask, so this must come before any is started.
-sigset_t BlockStopSignals() {
+sigset_t BlockSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGTERM);
   sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGHUP);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return signals;
 }
 
-// Meanwhile gives back what large requests have left in each thread's part of the heap.
-void AwaitStopSignal(const sigset_t& signals) {
-  constexpr timespec kTrimInterval{.tv_sec = 10};
-  while (sigtimedwait(&signals, nullptr, &kTrimInterval) < 0) malloc_trim(0);
+void ReloadUntilStopped(const sigset_t& signals, Server& server, const Log& log) {
+  for (int signal = 0; sigwait(&signals, &signal) == 0 && signal == SIGHUP;) {
+    if (const absl::Status status = server.Reload(); status.ok()) {
+      log.Write(LogLevel::kInfo, "reloaded the tokens and certificates");
+    } else {
+      log.Write(LogLevel::kError,
+                absl::StrCat(status.message(), "; keeping the old tokens and certificates"));
+    }
+  }
 }
 
 absl::Status Serve(Flags flags, DeviceOpener open_device, const Log& log) {
-  const sigset_t stop_signals = BlockStopSignals();
+  MOED_RETURN_IF_ERROR(CheckAddresses(flags.server));
+  const sigset_t signals = BlockSignals();
   TuneProcess();
   AdoptLibraryLogs(log);
   std::atomic<bool> failed = false;
@@ -106,7 +114,7 @@ absl::Status Serve(Flags flags, DeviceOpener open_device, const Log& log) {
     log.Write(LogLevel::kInfo, absl::StrCat("listening on ", address));
   }
 
-  AwaitStopSignal(stop_signals);
+  ReloadUntilStopped(signals, *server, log);
   log.Write(LogLevel::kInfo, "stopping");
   StopOrExit(std::move(server), flags.server.drain, log);
   if (failed) return absl::UnavailableError("stopped, because of the error above");
@@ -116,16 +124,27 @@ absl::Status Serve(Flags flags, DeviceOpener open_device, const Log& log) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const Flags& flags, const Log& log) {
+absl::StatusOr<std::unique_ptr<Device>> ChooseDevice(const Flags& flags, const Log& log,
+                                                     GpuOpener open_gpu) {
   if (flags.device.kind == DeviceChoice::Kind::kCpu) return OpenCpuDevice(flags.threads);
-  absl::StatusOr<std::unique_ptr<Device>> gpu = OpenCudaDevice(flags.device.index);
-  if (gpu.ok()) return gpu;
+  absl::StatusOr<std::unique_ptr<Device>> gpu = open_gpu(flags.device.index);
+  const absl::Status status = gpu.ok() ? ProveKernels(**gpu) : gpu.status();
+  if (status.ok()) return gpu;
   if (flags.device.kind == DeviceChoice::Kind::kCuda) {
     return absl::FailedPreconditionError(
-        absl::StrCat("--device=cuda:", flags.device.index, ": ", gpu.status().message()));
+        absl::StrCat("--device=cuda:", flags.device.index, ": ", status.message()));
   }
-  log.Write(LogLevel::kWarning, absl::StrCat(gpu.status().message(), "; serving from the CPU"));
+  // On the CPU, a node with a broken GPU would look healthy and answer far more slowly.
+  if (!absl::IsNotFound(status)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("--device=auto: ", status.message(), "; --device=cpu serves without the GPU"));
+  }
+  log.Write(LogLevel::kWarning, absl::StrCat(status.message(), "; serving from the CPU"));
   return OpenCpuDevice(flags.threads);
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const Flags& flags, const Log& log) {
+  return ChooseDevice(flags, log, OpenCudaDevice);
 }
 
 int RunProgram(const std::vector<std::string>& arguments, DeviceOpener open_device) {

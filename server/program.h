@@ -5,12 +5,18 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "moed/server/flags.h"
 
 namespace moed::server {
 
-// The one that --device asks for.
+using GpuOpener = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Device>>(int index)>;
+
+// The one that --device asks for. A GPU must prove that it runs the kernels.
+absl::StatusOr<std::unique_ptr<Device>> ChooseDevice(const Flags& flags, const Log& log,
+                                                     GpuOpener open_gpu);
+// The same, among this machine's.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const Flags& flags, const Log& log);
 using DeviceOpener = decltype(&OpenDevice);
 

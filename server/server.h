@@ -28,7 +28,13 @@ struct ServerOptions {
   std::string metrics_listen;       // HOST:PORT, or empty for no metrics
   std::optional<int> spin_threads;  // by default, a quarter of the CPUs
   ModelChoice model;
+  // When a connection takes no new calls, or 0 for never. By default, five minutes on a server that
+  // listens beyond loopback.
+  std::optional<std::chrono::seconds> connection_age;
 };
+
+// Refuses an address that is malformed, or open to other hosts without protection.
+absl::Status CheckAddresses(const ServerOptions& options);
 
 // moed.v1.Moe, health and reflection on one device. It serves until it is destroyed.
 class Server {
@@ -45,6 +51,8 @@ class Server {
   virtual const std::vector<std::string>& addresses() const = 0;
   // Likewise, or empty.
   virtual std::string metrics_address() const = 0;
+  // Reads the tokens and certificates again. After a failure, the old ones stay in use.
+  virtual absl::Status Reload() = 0;
 };
 
 }  // namespace moed::server

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <memory>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -10,6 +11,7 @@
 #include "moed/server/runtime/bytes.h"
 #include "moed/server/runtime/job.h"
 #include "moed/server/runtime/quota.h"
+#include "moed/server/runtime/stale_ranges.h"
 
 namespace moed::server {
 
@@ -18,6 +20,8 @@ struct Caller {
   absl::FunctionRef<bool()> abandoned;
   // The user whose memory it may import, or why it may use no regions.
   absl::FunctionRef<absl::StatusOr<uid_t>()> region_user;
+  // Null unless the request is a message on a stream.
+  std::shared_ptr<Pipeline> pipeline;
 };
 
 struct Answer {

@@ -39,6 +39,11 @@ void WriteRegion(const CudaIpcRegion& from, v1::Region& to) {
 
 absl::Status RespondWith(const absl::StatusOr<Handle>& handle, auto response, Serving& serving) {
   if (!handle.ok()) return serving.runtime().Diagnose(serving.job(), handle.status());
+  if (serving.caller().abandoned()) {
+    // Nobody would learn the handle, so it would hold its memory for the whole lease.
+    serving.runtime().buffers().Delete(handle->name).IgnoreError();
+    return absl::CancelledError("the client has left");
+  }
   v1::Buffer& buffer = *response.mutable_buffer();
   buffer.set_handle(handle->name);
   buffer.set_size(handle->size);

@@ -37,6 +37,27 @@ void WrapForStream(uint64_t id, int op_number, Answer& answer) {
   answer.message = std::move(wrapped);
 }
 
+void MarkOutputsUnwritten(const v1::ExchangeRequest& request, const Serving& serving) {
+  const auto* op_field = request.GetDescriptor()->FindFieldByNumber(request.op_case());
+  if (!serving.request().parsed() || op_field == nullptr) {
+    serving.caller().pipeline->lost_track = true;
+    return;
+  }
+  if (request.has_write_buffer()) {
+    v1::BufferSlice slice = request.write_buffer().slice();
+    slice.set_size(TotalSize(serving.request().Data(request.write_buffer().data())));
+    serving.MarkUnwritten(slice);
+    return;
+  }
+  const google::protobuf::Message& op = request.GetReflection()->GetMessage(request, op_field);
+  const auto* into = op.GetDescriptor()->FindFieldByName("into");
+  for (int i = 0; into != nullptr && i < op.GetReflection()->FieldSize(op, into); ++i) {
+    const google::protobuf::Message& entry = op.GetReflection()->GetRepeatedMessage(op, into, i);
+    serving.MarkUnwritten(static_cast<const v1::BufferSlice&>(
+        entry.GetReflection()->GetMessage(entry, into->message_type()->map_value())));
+  }
+}
+
 template <class Request>
 using OpHandler = absl::Status (*)(const OpSchema&, const Request&, Serving&);
 
@@ -83,15 +104,17 @@ class Handlers::Bindings {
     const Binding& binding = bound_[answer.method];
     Message& request = *binding.prototype->New(&arena);
     Incoming incoming(bytes);
+    Serving serving(runtime_, model_, caller, incoming, answer);
     try {
-      Serving serving(runtime_, model_, caller, incoming, answer);
       answer.status = incoming.Parse(request, runtime_.host_bytes());
       if (answer.status.ok()) answer.status = Run(request, serving, answer.method);
     } catch (const std::bad_alloc&) {
       answer.status = HostIsFull();
     }
+    if (answer.status.ok()) serving.MarkWritten();
     if (binding.serve != nullptr) return;
     const auto& message = static_cast<const v1::ExchangeRequest&>(request);
+    if (!answer.status.ok() && caller.pipeline != nullptr) MarkOutputsUnwritten(message, serving);
     const uint64_t id = message.id() != 0
                             ? message.id()
                             : incoming.LeadingVarint(v1::ExchangeRequest::kIdFieldNumber);

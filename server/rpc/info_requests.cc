@@ -99,6 +99,7 @@ v1::Limits LimitsMessage(const Limits& limits) {
   message.set_max_exchanges(limits.max_exchanges);
   message.set_lease_seconds(limits.lease_seconds);
   message.set_send_timeout_seconds(limits.send_timeout_seconds);
+  message.set_max_connections(limits.max_connections);
   message.set_max_lease_seconds(Limits::kLongestLeaseSeconds);
   return message;
 }

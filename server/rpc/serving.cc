@@ -54,10 +54,11 @@ absl::StatusOr<BufferSpan> Serving::Open(const v1::BufferSlice& slice, const Sli
   }
   const Memory& memory = buffer->memory();
   MOED_ASSIGN_OR_RETURN(const uint64_t size, CheckBounds(slice, use, memory));
-  Opened opened{*std::move(buffer), use, memory.origin(), size};
+  Opened opened{*std::move(buffer), use, memory.origin(), slice.offset(), size};
   opened.origin.position += slice.offset();
   MOED_RETURN_IF_ERROR(CheckIntact(opened));
   MOED_RETURN_IF_ERROR(CheckApart(opened));
+  MOED_RETURN_IF_ERROR(CheckFresh(opened));
   opened_.push_back(std::move(opened));
   return BufferSpan{memory.bytes().data() + slice.offset(), size, memory.on_host()};
 }
@@ -65,6 +66,44 @@ absl::StatusOr<BufferSpan> Serving::Open(const v1::BufferSlice& slice, const Sli
 absl::Status Serving::CheckBuffers() const {
   for (const Opened& opened : opened_) MOED_RETURN_IF_ERROR(CheckIntact(opened));
   return absl::OkStatus();
+}
+
+void Serving::MarkWritten() const {
+  for (const Opened& opened : opened_) {
+    if (opened.use.access == Access::kWrite) opened.buffer.stale().Remove(opened.range());
+  }
+}
+
+void Serving::MarkUnwritten(const v1::BufferSlice& slice) const {
+  const absl::StatusOr<OpenBuffer> buffer = runtime_.buffers().Open(slice.handle());
+  if (!buffer.ok()) return;
+  const uint64_t whole = buffer->memory().bytes().size();
+  const uint64_t begin = std::min(slice.offset(), whole);
+  // A call that failed before it knew the output's size stands for all of the slice.
+  uint64_t size = std::min(slice.has_size() ? slice.size() : whole, whole - begin);
+  for (const Opened& opened : opened_) {
+    if (opened.use.access == Access::kWrite && &opened.buffer.memory() == &buffer->memory() &&
+        opened.offset == begin) {
+      size = opened.size;
+    }
+  }
+  buffer->stale().Add(caller_.pipeline, {begin, begin + size});
+}
+
+absl::Status Serving::CheckFresh(const Opened& opened) const {
+  const Pipeline* const pipeline = caller_.pipeline.get();
+  if (pipeline == nullptr || opened.use.access != Access::kRead || opened.size == 0) {
+    return absl::OkStatus();
+  }
+  if (pipeline->lost_track) {
+    return absl::FailedPreconditionError(
+        opened.use.Field() +
+        ": may be stale, since a call on this stream failed with unknown outputs; open another");
+  }
+  if (!opened.buffer.stale().Overlaps(*pipeline, opened.range())) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      opened.use.Field() +
+      ": is stale, since the call on this stream that should have written it failed");
 }
 
 absl::Status Serving::CheckIntact(const Opened& opened) {

@@ -50,6 +50,10 @@ class Serving {
   absl::StatusOr<BufferSpan> Open(const v1::BufferSlice& slice, const SliceUse& use);
   // After the work: whether what was opened is still whole.
   absl::Status CheckBuffers() const;
+  // After success: what was opened for writing is no longer stale.
+  void MarkWritten() const;
+  // After a failure on a stream, for each slice that the request should have written.
+  void MarkUnwritten(const v1::BufferSlice& slice) const;
 
   // Charges a response of that size to the host's memory. The error blames `field`.
   absl::Status ReserveResponse(std::string_view field, uint64_t bytes);
@@ -63,10 +67,14 @@ class Serving {
     OpenBuffer buffer;
     SliceUse use;
     Memory::Origin origin;
+    uint64_t offset;
     uint64_t size;
+
+    StaleRanges::Range range() const { return {offset, offset + size}; }
   };
 
   static absl::Status CheckIntact(const Opened& opened);
+  absl::Status CheckFresh(const Opened& opened) const;
   absl::Status CheckApart(const Opened& opened) const;
 
   Runtime& runtime_;

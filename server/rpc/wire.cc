@@ -89,7 +89,7 @@ class DataRemover {
   bool CopyMessage(const Descriptor& type, size_t end) {
     while (cursor_.position() < end) {
       uint64_t tag = 0;
-      if (!cursor_.ReadVarint(end, tag) || tag > UINT32_MAX) return false;
+      if (!cursor_.ReadVarint(end, tag) || tag > UINT32_MAX || tag >> 3 == 0) return false;
       copy_.append(Varint(tag).text());
       if (!CopyValue(type, tag, end) || !HasRoom(0)) return false;
     }
@@ -173,11 +173,16 @@ absl::Status Incoming::Parse(google::protobuf::Message& message, Quota& memory) 
   const size_t size = TotalSize(pieces_);
   DataRemover remover(pieces_, std::max(kUnchargedBytes, memory.limit() / kParsedBytesPerByte));
   const bool copied = remover.CopyMessage(*message.GetDescriptor(), size);
+  absl::StatusOr<Quota::Share> charge = Quota::Share();
   if (size > kUnchargedBytes) {
-    MOED_ASSIGN_OR_RETURN(charge_,
-                          memory.Take("request", size + remover.needed() * kParsedBytesPerByte));
+    charge = memory.Take("request", size + remover.needed() * kParsedBytesPerByte);
   }
-  if (copied && message.ParseFromString(remover.copy())) return absl::OkStatus();
+  // A stream needs to know the outputs of a refused request too.
+  if (charge.ok() || remover.needed() <= kUnchargedBytes) {
+    parsed_ = copied && message.ParseFromString(remover.copy());
+  }
+  MOED_ASSIGN_OR_RETURN(charge_, std::move(charge));
+  if (parsed_) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("request: is not a ", message.GetTypeName()));
 }
 

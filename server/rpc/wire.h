@@ -23,6 +23,8 @@ class Incoming {
   // As protobuf would, except that each `data` that is not empty holds only a reference to its
   // bytes. The request, and what its parsed fields take, are charged to `memory`.
   absl::Status Parse(google::protobuf::Message& message, Quota& memory);
+  // Whether the message is complete, which it may be even where Parse refused it.
+  bool parsed() const { return parsed_; }
   // The first field, if it has this number, or 0. For a request that could not be parsed.
   uint64_t LeadingVarint(int number) const;
   // The bytes of a parsed message's `data`.
@@ -31,6 +33,7 @@ class Incoming {
  private:
   const Pieces& pieces_;
   Quota::Share charge_;
+  bool parsed_ = false;
 };
 
 void AppendVarintField(int number, uint64_t value, Bytes& to);

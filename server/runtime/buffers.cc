@@ -13,6 +13,8 @@ namespace moed::server {
 namespace {
 
 constexpr size_t kHandleBytes = 16;
+// While there are handles, the reaper wakes this often. Waking later means that the server paused.
+constexpr std::chrono::milliseconds kTick(100);
 
 // A handle is a secret, so no message repeats one.
 absl::Status UnknownHandle() {
@@ -130,7 +132,11 @@ Handle Buffers::Insert(Entry entry) {
   Handle handle{RandomName(kHandleBytes), entry.memory->bytes().size(), entry.lease_seconds};
   entry.expiry = ExpiryAfter(entry.lease_seconds);
   const std::lock_guard lock(mutex_);
-  if (entry.expiry < next_scan_) changed_.notify_one();
+  if (const Clock::time_point due = std::min(entry.expiry, Clock::now() + kTick);
+      due < next_scan_) {
+    next_scan_ = due;
+    changed_.notify_one();
+  }
   entries_.emplace(handle.name, std::move(entry));
   return handle;
 }
@@ -144,11 +150,23 @@ absl::StatusOr<Buffers::Entry> Buffers::Renew(const std::string& handle) {
   return Entry{entry.memory, entry.read_only};
 }
 
+// Clients cannot renew while the server stands still, as under `docker pause`, so that time does
+// not count against their leases.
+void Buffers::ForgivePause(Clock::time_point now) {
+  if (entries_.empty() || now - kTick < next_scan_) return;
+  for (auto& [handle, entry] : entries_) {
+    entry.expiry =
+        std::min(entry.expiry + (now - next_scan_) + kTick, ExpiryAfter(entry.lease_seconds));
+  }
+}
+
 void Buffers::RemoveExpired() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     const Clock::time_point now = Clock::now();
-    Clock::time_point next = ExpiryAfter(Limits::kLongestLeaseSeconds);
+    ForgivePause(now);
+    Clock::time_point next =
+        entries_.empty() ? ExpiryAfter(Limits::kLongestLeaseSeconds) : now + kTick;
     std::vector<Table::node_type> removed;
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       if (entry->second.expiry <= now) {
@@ -157,8 +175,8 @@ void Buffers::RemoveExpired() {
         next = std::min(next, entry++->second.expiry);
       }
     }
+    next_scan_ = next;
     if (removed.empty()) {
-      next_scan_ = next;
       changed_.wait_until(lock, next);
       continue;
     }

@@ -47,6 +47,7 @@ class OpenBuffer {
   }
 
   const Memory& memory() const { return *memory_; }
+  StaleRanges& stale() const { return memory_->stale(); }
   bool read_only() const { return read_only_; }
 
  private:
@@ -92,6 +93,7 @@ class Buffers {
   std::shared_ptr<Memory> Own(std::unique_ptr<Memory> memory, Quota::Share bytes);
   Handle Insert(Entry entry);
   absl::StatusOr<Entry> Renew(const std::string& handle);  // gives a copy without the count
+  void ForgivePause(Clock::time_point now);                // needs the mutex
   void RemoveExpired();
 
   Device& device_;

@@ -1,6 +1,7 @@
 // The CPU as a device. Its streams finish each piece of work before they return.
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -32,9 +33,17 @@ class ResidentPages final : public Memory {
   const std::span<std::byte> pages_;
 };
 
+void AddCounts(const Move& move) {
+  auto* const to = reinterpret_cast<int64_t*>(move.to);
+  const auto* const from = reinterpret_cast<const int64_t*>(move.from);
+  for (size_t i = 0; i < move.bytes / sizeof(int64_t); ++i) std::atomic_ref(to[i]) += from[i];
+}
+
 void MakeMoves(const Moves& moves) {
   for (const Move& move : moves) {
-    if (move.from == nullptr) {
+    if (move.adds) {
+      AddCounts(move);
+    } else if (move.from == nullptr) {
       std::memset(move.to, 0, move.bytes);
     } else {
       std::memcpy(move.to, move.from, move.bytes);
@@ -71,7 +80,6 @@ class CpuDevice final : public Device {
         absl::StrCat("CPU, ", threads_.threads(), threads_.threads() == 1 ? " thread" : " threads");
     info_.memory_bytes = ReadHostMemory().total_bytes;
     info_.shares_host_memory = true;
-    RemoveOrphanedBuffers();
   }
 
   const DeviceInfo& info() const override { return info_; }

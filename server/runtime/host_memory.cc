@@ -6,9 +6,8 @@
 #include <sstream>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "absl/strings/str_split.h"
+#include "moed/kernels/core/cgroups.h"
 
 namespace moed::server {
 namespace {
@@ -16,16 +15,14 @@ namespace {
 // Where a version of cgroups keeps a group's memory figures.
 struct CgroupFiles {
   const char* controller;  // as /proc/self/cgroup names it
-  const char* mount;
   const char* limit;
   const char* usage;
   std::array<const char*, 2> cached;  // in memory.stat
 };
 
 constexpr auto kCgroupVersions = std::to_array<CgroupFiles>({
-    {"", "sys/fs/cgroup", "memory.max", "memory.current", {"active_file", "inactive_file"}},
+    {"", "memory.max", "memory.current", {"active_file", "inactive_file"}},
     {"memory",
-     "sys/fs/cgroup/memory",
      "memory.limit_in_bytes",
      "memory.usage_in_bytes",
      {"total_active_file", "total_inactive_file"}},
@@ -59,17 +56,9 @@ void ApplyCgroup(const std::filesystem::path& group, const CgroupFiles& files, H
 HostMemory ReadHostMemory(const std::filesystem::path& root) {
   HostMemory memory{NumberNamed(root / "proc/meminfo", "MemTotal:") << 10,
                     NumberNamed(root / "proc/meminfo", "MemAvailable:") << 10};
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const std::vector<std::string> parts = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    for (const CgroupFiles& files : kCgroupVersions) {
-      if (parts.size() < 3 || parts[1] != files.controller) continue;
-      // The limit of each group above this process's holds too.
-      std::filesystem::path group = root / files.mount;
+  for (const CgroupFiles& files : kCgroupVersions) {
+    for (const std::filesystem::path& group : internal::EnclosingCgroups(files.controller, root)) {
       ApplyCgroup(group, files, memory);
-      for (const auto& step : std::filesystem::path(parts[2]).relative_path()) {
-        ApplyCgroup(group /= step, files, memory);
-      }
     }
   }
   return memory;

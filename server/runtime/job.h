@@ -35,7 +35,7 @@ class StageClock {
 
 // What the runtime needs of any call that it gives a stream.
 struct Job {
-  // Whether the client has left. Asked of a job that has to wait.
+  // Whether the client has left. Asked of a job that has to wait, or runs long on the CPU.
   absl::FunctionRef<bool()> abandoned;
   StageClock& clock;
 };

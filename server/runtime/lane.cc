@@ -7,6 +7,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
+#include "moed/kernels/core/interruption.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/runtime/quota.h"
 
@@ -103,13 +104,16 @@ class Lane::Execution {
     auto* const place = operand.tensor->as<std::byte>();
     if (Has(operand.role, Role::kAddedTo)) AddMove(work_.before, place, nullptr, operand);
     if (operand.place != Place::kMoved) return;
-    if (operand.home != Home::kMessage) AddMove(work_.after, field.buffer.data, place, operand);
+    if (operand.home != Home::kMessage) {
+      AddMove(work_.after, field.buffer.data, place, operand, Has(operand.role, Role::kAddedTo));
+    }
     if (operand.has_pinned_copy) AddMove(work_.after, PinnedCopy(operand), place, operand);
   }
 
-  static void AddMove(Moves& moves, std::byte* to, const std::byte* from, const Operand& operand) {
+  static void AddMove(Moves& moves, std::byte* to, const std::byte* from, const Operand& operand,
+                      bool adds = false) {
     const auto bytes = static_cast<size_t>(operand.tensor->bytes());
-    if (bytes > 0) moves.push_back({to, from, bytes});
+    if (bytes > 0) moves.push_back({to, from, bytes, adds});
   }
 
   absl::Status Compute() {
@@ -240,6 +244,8 @@ absl::Status Lane::RunAndSettle(absl::FunctionRef<absl::Status()> steps) {
     return Settle(steps());
   } catch (const std::bad_alloc&) {
     return Settle(HostIsFull());
+  } catch (const internal::Interrupted&) {
+    return Settle(absl::CancelledError("the call ended while it ran"));
   }
 }
 

@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "absl/status/statusor.h"
+#include "moed/server/runtime/stale_ranges.h"
 
 namespace moed::server {
 
@@ -55,6 +56,11 @@ class Memory {
   // Around every use of the bytes, for memory that Export has to move.
   virtual void BeginUse() {}
   virtual void EndUse() {}
+
+  StaleRanges& stale() { return stale_; }
+
+ private:
+  StaleRanges stale_;
 };
 
 // Whether `size` bytes from `offset` lie within `whole`, even where their sum would wrap.

@@ -9,7 +9,9 @@ namespace moed::server {
 struct Move {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;  // null writes zeros
-  size_t bytes = 0;
+  // One word, since a kernel's parameters hold a whole list.
+  size_t bytes : 63 = 0;
+  size_t adds : 1 = 0;  // adds aligned 64-bit counts atomically, instead of copying
 
   bool operator==(const Move&) const = default;
 };

@@ -29,6 +29,7 @@ class Quota {
     while (amount <= limit_ - used) {
       if (used_.compare_exchange_weak(used, used + amount)) return Share(this, GiveBack{amount});
     }
+    if (amount <= limit_) ++shortages_;
     return absl::ResourceExhaustedError(absl::StrCat(std::string(field), ": needs ", amount,
                                                      ", but ", limit_ - used, " are left of ",
                                                      name_, " (", limit_, ")"));
@@ -36,11 +37,14 @@ class Quota {
 
   uint64_t limit() const { return limit_; }
   uint64_t used() const { return used_; }
+  // Counts the refusals that other holders caused.
+  uint64_t shortages() const { return shortages_; }
 
  private:
   const char* const name_;
   const uint64_t limit_;
   std::atomic<uint64_t> used_ = 0;
+  std::atomic<uint64_t> shortages_ = 0;
 };
 
 inline absl::Status HostIsFull() {

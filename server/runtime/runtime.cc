@@ -1,11 +1,16 @@
 #include "moed/server/runtime/runtime.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
+#include "moed/kernels/core/interruption.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/server/runtime/host_memory.h"
 #include "moed/server/runtime/random_name.h"
 #include "moed/server/runtime/size_class.h"
 
@@ -16,25 +21,52 @@ uint64_t PinnedBytesOfLanes(const Limits& limits, const DeviceInfo& device) {
   return device.shares_host_memory ? 0 : limits.streams * SizeClass(Lane::kPinnedBytes);
 }
 
-Limits WithDefaults(Limits limits, const DeviceInfo& device, const Residents& residents) {
-  constexpr uint64_t kHostBytes = uint64_t{8} << 30;
+// Half of the descriptors are left for regions and files. A connection keeps up to 128 KiB, and
+// all of them get a sixteenth of the memory.
+int DefaultConnections(uint64_t host_bytes) {
+  constexpr uint64_t kMost = 16384;
+  constexpr uint64_t kConnectionBytes = 128 << 10;
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  return static_cast<int>(
+      std::min<uint64_t>({kMost, files.rlim_cur / 2, host_bytes / 16 / kConnectionBytes}));
+}
+
+// What the device has for calls and buffers, beside the weights and the lanes. Without a model the
+// CPU device counts all that it may use, since its free memory changes from minute to minute.
+absl::StatusOr<uint64_t> SpareBytes(Device& device, const Residents& residents, uint64_t lanes) {
+  if (residents.bytes > 0) return residents.spare_bytes;
+  uint64_t bytes = device.info().memory_bytes;
+  if (!device.info().shares_host_memory) {
+    MOED_ASSIGN_OR_RETURN(bytes, device.FreeBytes());
+  }
+  return bytes - std::min(bytes, lanes);
+}
+
+absl::StatusOr<Limits> WithDefaults(Limits limits, Device& device, const Residents& residents) {
+  constexpr uint64_t kMostHostBytes = uint64_t{8} << 30;
+  constexpr uint64_t kMostPinnedBytes = uint64_t{1} << 30;
   constexpr int kGraphs = 128;
   constexpr int kGraphsForEachLayer = 16;
-  const bool has_model = residents.bytes > 0;
-  const uint64_t third = (has_model ? residents.spare_bytes : device.memory_bytes) / 3;
-  if (limits.max_device_bytes == 0) {
-    limits.max_device_bytes = third + (has_model ? limits.streams * Lane::kDeviceBytes : 0);
-  }
-  if (limits.max_buffer_bytes == 0) limits.max_buffer_bytes = third;
+  const uint64_t host = ReadHostMemory().total_bytes;
+  const uint64_t lanes = limits.streams * Lane::kDeviceBytes;
+  MOED_ASSIGN_OR_RETURN(const uint64_t spare, SpareBytes(device, residents, lanes));
+  if (limits.max_device_bytes == 0) limits.max_device_bytes = lanes + spare / 3;
+  if (limits.max_buffer_bytes == 0) limits.max_buffer_bytes = spare / 3;
   if (limits.max_host_bytes == 0) {
-    // Requests that are still arriving may take as much again.
-    const bool beside_weights = has_model && device.shares_host_memory;
-    limits.max_host_bytes = beside_weights ? std::min(kHostBytes, third / 2) : kHostBytes;
+    // Requests that are still arriving may take a quarter as much again.
+    limits.max_host_bytes =
+        std::min(kMostHostBytes, device.info().shares_host_memory ? spare / 6 : host / 3);
   }
+  if (limits.max_pinned_bytes == 0) limits.max_pinned_bytes = std::min(kMostPinnedBytes, host / 8);
+  limits.max_pinned_bytes =
+      std::max(limits.max_pinned_bytes, PinnedBytesOfLanes(limits, device.info()));
   if (limits.max_graphs == Limits::kByDefault) {
     limits.max_graphs = kGraphs + kGraphsForEachLayer * residents.layers;
   }
-  limits.max_pinned_bytes = std::max(limits.max_pinned_bytes, PinnedBytesOfLanes(limits, device));
+  if (limits.max_connections == Limits::kByDefault) {
+    limits.max_connections = DefaultConnections(host);
+  }
   return limits;
 }
 
@@ -50,7 +82,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(std::unique_ptr<Device>
                                                          const Residents& residents,
                                                          OnLost on_lost) {
   device->Activate();
-  const Limits limits = WithDefaults(given_limits, device->info(), residents);
+  MOED_ASSIGN_OR_RETURN(const Limits limits, WithDefaults(given_limits, *device, residents));
   std::unique_ptr<Runtime> runtime(new Runtime(std::move(device), limits, std::move(on_lost)));
   if (residents.bytes > 0) {
     MOED_ASSIGN_OR_RETURN(runtime->resident_, runtime->device_->NewResident(residents.bytes));
@@ -87,7 +119,11 @@ absl::Status Runtime::Run(const Job& job, OpCall& call, AcceptOutputs accept_out
   const int on_all_cpus = device_->info().shares_host_memory && call.UsesResidents() ? 1 : 0;
   calls_on_all_cpus_ += on_all_cpus;
   const absl::Cleanup done = [&] { calls_on_all_cpus_ -= on_all_cpus; };
-  return WithLane(job, [&](Lane& lane) { return lane.Run(call, accept_outputs, job.clock); });
+  return WithLane(job, [&](Lane& lane) {
+    std::optional<internal::Interruption> interruption;
+    if (device_->info().shares_host_memory) interruption.emplace(job.abandoned);
+    return lane.Run(call, accept_outputs, job.clock);
+  });
 }
 
 absl::Status Runtime::Read(const Job& job, BufferSpan from, Bytes& to) {

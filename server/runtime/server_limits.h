@@ -5,7 +5,7 @@
 namespace moed::server {
 
 // What a server may use. docs/operations.md explains each. The runtime works out a size that is 0,
-// and a count that is kByDefault, from the device and the model.
+// and a count that is kByDefault, from the host, the device and the model.
 struct Limits {
   static constexpr uint64_t kLargestMessage = INT32_MAX;  // that protobuf can parse
   static constexpr int kLongestLeaseSeconds = 86400;
@@ -19,7 +19,7 @@ struct Limits {
   int max_graphs = kByDefault;  // for each stream
   int max_load_counters = 1024;
   uint64_t max_host_bytes = 0;
-  uint64_t max_pinned_bytes = uint64_t{1} << 30;
+  uint64_t max_pinned_bytes = 0;
   uint64_t max_buffer_bytes = 0;
   int max_buffers = 4096;
   uint64_t max_region_bytes = uint64_t{64} << 30;
@@ -27,6 +27,7 @@ struct Limits {
   int max_exchanges = 1024;
   int lease_seconds = 300;
   int send_timeout_seconds = 60;
+  int max_connections = kByDefault;
 };
 
 }  // namespace moed::server

@@ -90,7 +90,12 @@ class HostBuffer final : public Memory {
     std::string name = kBufferPrefix + RandomName(16);
     const FileDescriptor file = OpenObject(name, O_RDWR | O_CREAT | O_EXCL);
     // The lock lasts as long as the mapping, and tells RemoveOrphanedBuffers that we are alive.
-    if (file && flock(file.get(), LOCK_SH) == 0 && WriteTo(file.get()) &&
+    struct stat object = {};
+    const bool locked = file && flock(file.get(), LOCK_SH) == 0 && fstat(file.get(), &object) == 0;
+    if (locked && object.st_nlink == 0) {
+      return absl::AbortedError("handle: a server that was starting removed its new object");
+    }
+    if (locked && WriteTo(file.get()) &&
         mmap(bytes().data(), bytes().size(), kReadWrite, MAP_SHARED | MAP_FIXED, file.get(), 0) !=
             MAP_FAILED) {
       name_ = std::move(name);
@@ -234,9 +239,8 @@ void RemoveOrphanedBuffers() {
     if (!name.starts_with(kBufferPrefix)) continue;
     const FileDescriptor file = OpenObject(name, O_RDONLY);
     struct stat object = {};
-    // An empty one may be so new that its server has yet to lock it.
     if (file && fstat(file.get(), &object) == 0 && object.st_uid == geteuid() &&
-        object.st_size > 0 && flock(file.get(), LOCK_EX | LOCK_NB) == 0) {
+        flock(file.get(), LOCK_EX | LOCK_NB) == 0) {
       shm_unlink(name.c_str());
     }
   }

@@ -9,6 +9,15 @@
 
 namespace moed::server {
 
+std::string WithUnixScheme(const std::string& address) {
+  const size_t slash = address.find('/');
+  const size_t colon = address.find(':');
+  const bool is_path = slash < colon || (colon == std::string::npos && address.ends_with(".sock"));
+  if (!is_path) return address;
+  // After the scheme, two slashes would be read as those of unix://.
+  return absl::StrCat(kUnixScheme, address.starts_with("//") ? "//" : "", address);
+}
+
 bool IsHostAndPort(const std::string& address) {
   const size_t colon = address.rfind(':');
   uint32_t port = 0;

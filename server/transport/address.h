@@ -7,7 +7,9 @@ namespace moed::server {
 
 constexpr const char* kUnixScheme = "unix:";
 
-// gRPC would silently give an address without a port 443.
+// Puts unix: before what can only be a socket's path, and leaves anything else as it is.
+std::string WithUnixScheme(const std::string& address);
+
 bool IsHostAndPort(const std::string& address);
 
 // Whether a HOST:PORT is out of other machines' reach.

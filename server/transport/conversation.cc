@@ -4,11 +4,11 @@
 #include <new>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/runtime/runtime.h"
-#include "moed/server/transport/unix_listener.h"
 
 namespace moed::server {
 namespace {
@@ -37,9 +37,15 @@ class Conversation {
   }
 
   void Run() {
-    absl::Status status = state_.access.CheckToken(call_.Header("authorization"));
+    absl::Status status = CheckToken();
     try {
       if (status.ok()) {
+        ClientSocket& socket = call_.socket();
+        ++socket.calls;
+        const absl::Cleanup leave = [&] {
+          socket.last_used = Clock::now();
+          --socket.calls;
+        };
         status = state_.handlers.methods()[method_].streams ? ServeStream() : ServeOne();
       }
     } catch (const std::bad_alloc&) {
@@ -58,6 +64,10 @@ class Conversation {
   }
 
  private:
+  absl::Status CheckToken() const {
+    return state_.access.CheckToken(call_.Header("authorization"));
+  }
+
   absl::Status ServeOne() {
     RawMessage request = state_.access.needs_token() ? AwaitMessage() : call_.TakeFirstMessage();
     if (request == nullptr) {
@@ -79,7 +89,7 @@ class Conversation {
 
   absl::Status ServeStream() {
     MOED_ASSIGN_OR_RETURN(const Quota::Share open, state_.runtime.exchanges().Take("stream", 1));
-    streaming_ = true;
+    pipeline_ = std::make_shared<Pipeline>();
     bool heard = call_.SendHeaders();
     while (heard) {
       RawMessage request = NextOfStream();
@@ -87,6 +97,7 @@ class Conversation {
         return absl::UnavailableError("the server is stopping; unanswered messages have not run");
       }
       if (request == nullptr) break;
+      MOED_RETURN_IF_ERROR(CheckToken());  // which a reload may have withdrawn
       MOED_RETURN_IF_ERROR(CheckWanted(*request));
       if (IsLarge(*request)) call_.StartReceiving();
       Answer answer = Serve(std::move(request));
@@ -117,7 +128,7 @@ class Conversation {
 
   // Null when there are no more for this call.
   RawMessage AwaitMessage() {
-    while (!streaming_ || !state_.stopping) {
+    while (pipeline_ == nullptr || !state_.stopping) {
       if (std::optional<RawMessage> message = call_.Receive(kStopInterval)) {
         return *std::move(message);
       }
@@ -144,7 +155,8 @@ class Conversation {
     const auto region_user = [this] { return state_.access.RegionUser(call_.Peer()); };
     received_ = grpc_byte_buffer_length(request.get());
     state_.spinning.ExpectMessageWithin(Spinning::kDuringCall);
-    Answer answer = state_.handlers.Serve(method_, PiecesOf(*request), {abandoned, region_user});
+    Answer answer =
+        state_.handlers.Serve(method_, PiecesOf(*request), {abandoned, region_user, pipeline_});
     state_.spinning.ExpectMessageWithin(Spinning::kAfterCall);
     return answer;
   }
@@ -175,8 +187,8 @@ class Conversation {
   const size_t method_;
   RawCall& call_;
   size_t received_ = 0;
-  bool streaming_ = false;
-  bool prompt_ = false;  // whether the last message came soon enough to spin for
+  std::shared_ptr<Pipeline> pipeline_;  // null unless it is a stream
+  bool prompt_ = false;                 // whether the last message came soon enough to spin for
   bool finished_ = false;
 };
 

@@ -2,33 +2,29 @@
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
 #include <grpc/support/log.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_builder.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
 namespace moed::server {
 namespace {
 
-// For health and reflection, where each open stream takes one.
-constexpr int kMaxSynchronousThreads = 4096;
-
 void SetLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(static_cast<int>(
       std::min({limits.max_message_bytes, limits.max_host_bytes, Limits::kLargestMessage})));
-  // Past its quota gRPC cancels calls at random, so it gets room beyond the requests that we hold.
-  constexpr uint64_t kLeastQuota = 256 << 20;
-  grpc::ResourceQuota quota;
-  quota.Resize(std::max(2 * limits.max_host_bytes, kLeastQuota));
-  quota.SetMaxThreads(kMaxSynchronousThreads);
-  builder.SetResourceQuota(quota);
+  // A call whose client does not read keeps a thread, so one connection must not get them all.
+  constexpr int kRefusedCalls = 256;
+  builder.AddChannelArgument(
+      GRPC_ARG_MAX_CONCURRENT_STREAMS,
+      limits.streams + limits.max_queue + limits.max_exchanges + kRefusedCalls);
   // A connection keeps the rest of its last read buffer while it is open. Larger ones are no
   // faster, and with smaller ones more messages take two reads.
   constexpr int kReadBufferBytes = 64 << 10;
@@ -47,8 +43,47 @@ void SetKeepalive(const Limits& limits, grpc::ServerBuilder& builder) {
                              std::max(limits.send_timeout_seconds * 1000, kPingMilliseconds));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 500);
 }
+
+// gRPC's C++ credentials take their certificates once, or watch files that they do not check.
+class ReloadedTlsCredentials final : public grpc::ServerCredentials {
+ public:
+  explicit ReloadedTlsCredentials(const Access& access) : access_(access) {}
+
+  void SetAuthMetadataProcessor(
+      const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {}
+
+ private:
+  int AddPortToServer(const std::string& address, grpc_server* server) override {
+    const auto request = access_.secrets()->tls->client_roots.empty()
+                             ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                             : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+    grpc_server_credentials* const credentials = grpc_ssl_server_credentials_create_with_options(
+        grpc_ssl_server_credentials_create_options_using_config_fetcher(request, Fetch, this));
+    const int port = grpc_server_add_http2_port(server, address.c_str(), credentials);
+    grpc_server_credentials_release(credentials);
+    return port;
+  }
+
+  // gRPC calls this before each handshake, under a lock of its own.
+  static grpc_ssl_certificate_config_reload_status Fetch(
+      void* argument, grpc_ssl_server_certificate_config** config) {
+    auto& self = *static_cast<ReloadedTlsCredentials*>(argument);
+    std::shared_ptr<const Secrets> secrets = self.access_.secrets();
+    if (secrets == self.in_use_) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
+    self.in_use_ = std::move(secrets);
+    const TlsIdentity& tls = *self.in_use_->tls;
+    const grpc_ssl_pem_key_cert_pair pair{tls.key.c_str(), tls.chain.c_str()};
+    // gRPC 1.51 asserts that there are roots, even where it asks clients for no certificate.
+    const std::string& roots = tls.client_roots.empty() ? tls.chain : tls.client_roots;
+    *config = grpc_ssl_server_certificate_config_create(roots.c_str(), &pair, 1);
+    return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
+  }
+
+  const Access& access_;
+  std::shared_ptr<const Secrets> in_use_;
+};
 
 // The libraries take plain functions, so this is global.
 struct LibraryLog {
@@ -74,27 +109,24 @@ void ChooseGrpcExperiments() {
   setenv(kVariable, chosen.c_str(), /*overwrite=*/1);
 }
 
-std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits) {
+std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits,
+                                                      std::chrono::seconds connection_age) {
   // Never undone: after a large message, shutting gRPC down waits up to 10 s for an idle poller.
   grpc_init();
-  // Or the linker would drop the reflection library.
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   auto builder = std::make_unique<grpc::ServerBuilder>();
-  builder->AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // or two servers share a port
+  // At this age a connection takes no new calls, and those that it has run on without a limit.
+  if (connection_age.count() > 0) {
+    builder->AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                                static_cast<int>(connection_age / std::chrono::milliseconds(1)));
+  }
   SetLimits(limits, *builder);
   SetKeepalive(limits, *builder);
   return builder;
 }
 
 std::shared_ptr<grpc::ServerCredentials> TcpCredentials(const Access& access) {
-  const std::optional<TlsIdentity>& tls = access.tls();
-  if (!tls.has_value()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      tls->client_roots.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = tls->client_roots;
-  options.pem_key_cert_pairs.push_back({tls->key, tls->chain});
-  return grpc::SslServerCredentials(options);
+  if (!access.secrets()->tls.has_value()) return grpc::InsecureServerCredentials();
+  return std::make_shared<ReloadedTlsCredentials>(access);
 }
 
 void AdoptLibraryLogs(const Log& log) {

@@ -1,6 +1,7 @@
 // How moed sets up gRPC.
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "moed/server/log.h"
@@ -18,9 +19,11 @@ namespace moed::server {
 // come before any thread is started and before gRPC is used.
 void ChooseGrpcExperiments();
 
-// With reflection.
-std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits);
+// A `connection_age` of 0 is none.
+std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits,
+                                                      std::chrono::seconds connection_age);
 
+// Each handshake uses the certificates that `access` has then. It must outlive the server.
 std::shared_ptr<grpc::ServerCredentials> TcpCredentials(const Access& access);
 
 // Sends gRPC's and protobuf's own messages to `log`, for the rest of the process.

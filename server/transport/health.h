@@ -1,25 +1,38 @@
 #pragma once
 
-#include <memory>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <optional>
 
-namespace grpc {
-class Service;
-}  // namespace grpc
+#include "absl/status/status.h"
 
 namespace moed::server {
 
-// grpc.health.v1.Health on the synchronous server. gRPC's own is on the callback API, whose threads
-// would read most requests, and have to wake another thread to serve each.
+class PublicCall;
+
+// grpc.health.v1.Health. gRPC's own is on the callback API, whose threads would read most
+// requests, and have to wake another thread to serve each. Safe from any thread.
 class Health {
  public:
-  static std::unique_ptr<Health> Create();
-  virtual ~Health() = default;
-
-  virtual grpc::Service& methods() = 0;
-  // It is NOT_SERVING until this is called. Both are safe from any thread.
-  virtual void StartServing() = 0;
+  // It is NOT_SERVING until this is called.
+  void StartServing() { Reach(Phase::kServing); }
   // Turns NOT_SERVING for good, and ends each Watch after telling it.
-  virtual void StopServing() = 0;
+  void StopServing() { Reach(Phase::kStopped); }
+
+  absl::Status Check(PublicCall& call);
+  absl::Status Watch(PublicCall& call);
+
+ private:
+  enum class Phase : uint8_t { kStarting, kServing, kStopped };
+
+  void Reach(Phase phase);
+  // At once if it is not `known`, and otherwise when it changes or after a second.
+  Phase AwaitPhase(std::optional<Phase> known);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Phase phase_ = Phase::kStarting;
 };
 
 }  // namespace moed::server

@@ -9,7 +9,6 @@
 
 #include "absl/container/inlined_vector.h"
 #include "moed/server/rpc/answer.h"
-#include "moed/server/transport/cut_connection.h"
 
 namespace moed::server {
 namespace {
@@ -81,7 +80,7 @@ class RawCall::Batch {
 
   void AddHeaders(bool with_id) {
     auto& headers = Add(GRPC_OP_SEND_INITIAL_METADATA).data.send_initial_metadata;
-    if (!with_id) return;
+    if (!with_id || request_id_.empty()) return;
     headers.count = 1;
     headers.metadata = Id();
   }
@@ -102,7 +101,7 @@ class RawCall::Batch {
     if (status.ok()) return;
     details_ = SliceOf(std::string(status.message().substr(0, Answer::kMaxStatusBytes)));
     trailers.status_details = &details_;
-    if (!with_id) return;
+    if (!with_id || request_id_.empty()) return;
     trailers.trailing_metadata_count = 1;
     trailers.trailing_metadata = Id();
   }
@@ -133,7 +132,9 @@ class RawCall::Batch {
 };
 
 RawCall::RawCall(const SendLimits& send_limits, bool reads_sockets)
-    : send_limits_(send_limits), queue_(NewQueue(reads_sockets)) {}
+    : send_limits_(send_limits), queue_(NewQueue(reads_sockets)) {
+  grpc_call_details_init(&details_);
+}
 
 RawCall::~RawCall() {
   // The end of the call has ended both.
@@ -141,6 +142,7 @@ RawCall::~RawCall() {
   if (end_ == End::kAwaited) PluckWhenever(queue_, &cancelled_);
   TakeFirstMessage().reset();
   grpc_metadata_array_destroy(&headers_);
+  grpc_call_details_destroy(&details_);
   if (call_ != nullptr) grpc_call_unref(call_);
   grpc_completion_queue_destroy(queue_);
   if (empty_queue_ != nullptr) grpc_completion_queue_destroy(empty_queue_);
@@ -148,10 +150,17 @@ RawCall::~RawCall() {
 
 bool RawCall::Await(grpc_server* server, void* method, bool with_message,
                     grpc_completion_queue* arrivals, void* tag) {
-  return grpc_server_request_registered_call(server, method, &call_, &deadline_, &headers_,
+  return grpc_server_request_registered_call(server, method, &call_, &details_.deadline, &headers_,
                                              with_message ? &received_ : nullptr, queue_, arrivals,
                                              tag) == GRPC_CALL_OK;
 }
+
+bool RawCall::AwaitUnregistered(grpc_server* server, grpc_completion_queue* arrivals, void* tag) {
+  return grpc_server_request_call(server, &call_, &details_, &headers_, queue_, arrivals, tag) ==
+         GRPC_CALL_OK;
+}
+
+std::string_view RawCall::Path() const { return TextOf(details_.method); }
 
 std::string_view RawCall::Header(std::string_view name) const {
   for (const grpc_metadata& header : std::span(headers_.metadata, headers_.count)) {
@@ -166,7 +175,7 @@ std::string RawCall::Peer() const {
 }
 
 bool RawCall::Expired() const {
-  return gpr_time_cmp(deadline_, gpr_now(deadline_.clock_type)) <= 0;
+  return gpr_time_cmp(details_.deadline, gpr_now(details_.deadline.clock_type)) <= 0;
 }
 
 bool RawCall::Cancelled() {
@@ -241,18 +250,22 @@ bool RawCall::Run(Batch& batch) {
   const auto pluck = [&] {
     return grpc_completion_queue_pluck(queue_, &batch, DeadlineAfter(kInterval), nullptr);
   };
-  const std::string peer = Peer();  // which gRPC forgets when the call is cancelled
   if (!batch.Start(call_)) {
     Abort(absl::InternalError("gRPC refused the response"));
     return false;
   }
-  const Clock::time_point end =
-      Clock::now() + send_limits_.timeout + std::chrono::seconds(batch.bytes() >> 20);
-  do {
+  const std::chrono::seconds patience =
+      send_limits_.timeout + std::chrono::seconds(batch.bytes() >> 20);
+  uint64_t shortages = send_limits_.shortages();
+  // Counting intervals leaves out any time for which the server itself stood still.
+  for (auto waited = kInterval;; waited += kInterval) {
     if (const grpc_event event = pluck(); event.type == GRPC_OP_COMPLETE) return event.success != 0;
-  } while (Clock::now() < std::min(end, send_limits_.end.load()));
+    const uint64_t before = std::exchange(shortages, send_limits_.shortages());
+    if (waited * (shortages == before ? 1 : 10) >= patience) break;
+    if (Clock::now() >= send_limits_.end.load()) break;
+  }
   Abort(absl::ResourceExhaustedError("response: was not read within send_timeout_seconds"));
-  while (pluck().type != GRPC_OP_COMPLETE) CutConnection(peer);
+  while (pluck().type != GRPC_OP_COMPLETE) socket_->Cut();
   return false;
 }
 

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,6 +16,7 @@
 #include "absl/status/status.h"
 #include "moed/server/runtime/bytes.h"
 #include "moed/server/runtime/job.h"
+#include "moed/server/transport/connections.h"
 
 namespace moed::server {
 
@@ -29,9 +31,11 @@ Pieces PiecesOf(const grpc_byte_buffer& message);
 
 gpr_timespec DeadlineAfter(std::chrono::microseconds time);
 
-// A send is cancelled after `timeout` and a second for each MiB, or at `end`.
+// A send is cancelled after `timeout` and a second for each MiB, or at `end`. A tenth of that time
+// is enough once `shortages` grows, since the send holds what other calls lack.
 struct SendLimits {
   std::chrono::seconds timeout;
+  std::function<uint64_t()> shortages;
   std::atomic<Clock::time_point> end = Clock::time_point::max();
 };
 
@@ -49,6 +53,14 @@ class RawCall {
   bool Await(grpc_server* server, void* method, bool with_message, grpc_completion_queue* arrivals,
              void* tag);
 
+  // The same for a call of any other method.
+  bool AwaitUnregistered(grpc_server* server, grpc_completion_queue* arrivals, void* tag);
+  // Must come first, since gRPC forgets a call's peer when the call is cancelled.
+  void FindSocket(const Connections& connections) { socket_ = connections.Find(Peer()); }
+
+  ClientSocket& socket() const { return *socket_; }
+  // Of an unregistered method.
+  std::string_view Path() const;
   // Null unless it was awaited.
   RawMessage TakeFirstMessage() { return RawMessage(std::exchange(received_, nullptr)); }
   std::string_view Header(std::string_view name) const;
@@ -83,7 +95,8 @@ class RawCall {
   grpc_completion_queue* const queue_;            // the call's own, for plucking
   grpc_completion_queue* empty_queue_ = nullptr;  // for ReadSockets
   grpc_call* call_ = nullptr;
-  gpr_timespec deadline_{};
+  std::shared_ptr<ClientSocket> socket_;
+  grpc_call_details details_{};
   grpc_metadata_array headers_{};
   std::string request_id_;
   bool sent_headers_ = false;

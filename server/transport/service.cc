@@ -1,15 +1,19 @@
 #include "moed/server/transport/service.h"
 
 #include <grpcpp/completion_queue.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <new>
 #include <optional>
 
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/conversation.h"
+#include "moed/server/transport/public_call.h"
+#include "moed/server/transport/reflection.h"
 #include "moed/server/transport/workers.h"
 
 namespace moed::server {
@@ -36,16 +40,19 @@ class RawService final : public Service, private grpc::Service {
       AddMethod(registered_.back());
     }
     builder.RegisterService(this);
+    // Or gRPC would answer the other methods itself, with tags of its own on our queue.
+    builder.RegisterAsyncGenericService(&unregistered_);
   }
 
   absl::Status Start(grpc::Server& server) override {
     server_ = server.c_server();
     const Limits& limits = state_.runtime.limits();
     workers_.emplace(arrivals_->cq(),
-                     limits.streams + limits.max_queue + limits.max_exchanges + kSpareThreads,
+                     limits.streams + limits.max_queue + limits.max_exchanges +
+                         PublicCall::kMostWaiting + kSpareThreads,
                      state_.spinning, std::bind_front(&RawService::OnArrival, this));
     if (!workers_->Start()) return NoThread();
-    for (size_t method = 0; method < registered_.size(); ++method) {
+    for (size_t method = 0; method <= registered_.size(); ++method) {
       for (int i = 0; i < kAwaitedCallsOfEachMethod; ++i) Await(method);
     }
     return absl::OkStatus();
@@ -60,7 +67,7 @@ class RawService final : public Service, private grpc::Service {
 
  private:
   struct Arrival {
-    size_t method;
+    size_t method;  // past the registered ones, any other
     RawCall call;
   };
 
@@ -69,6 +76,11 @@ class RawService final : public Service, private grpc::Service {
   }
 
   void Await(size_t method) {
+    if (method == registered_.size()) {
+      auto* const arrival = new Arrival{method, RawCall(send_limits_, /*reads_sockets=*/false)};
+      if (!arrival->call.AwaitUnregistered(server_, arrivals_->cq(), arrival)) delete arrival;
+      return;
+    }
     const RpcServiceMethod& registered = *registered_[method];
     // gRPC passes the sockets from one sleeping thread to the next, which streams would make slow.
     const bool reads_sockets = !state_.handlers.methods()[method].streams;
@@ -86,15 +98,45 @@ class RawService final : public Service, private grpc::Service {
     const std::unique_ptr<Arrival> arrival(static_cast<Arrival*>(event.tag));
     if (event.success == 0) return kNothing;  // the server is shutting down
     Await(arrival->method);
-    if (may_block) {
-      return Converse(state_, arrival->method, arrival->call) ? kLargeRequest : kSmallRequest;
+    RawCall& call = arrival->call;
+    call.FindSocket(state_.connections);
+    if (!may_block) ++thread_shortages_;
+    if (arrival->method == registered_.size()) {
+      may_block ? ServeUnregistered(call) : call.Abort(NoThread());
+    } else if (may_block) {
+      return Converse(state_, arrival->method, call) ? kLargeRequest : kSmallRequest;
+    } else {
+      Refuse(state_, arrival->method, call, NoThread());
     }
-    Refuse(state_, arrival->method, arrival->call, NoThread());
     return kNothing;
   }
 
+  void ServeUnregistered(RawCall& raw) {
+    PublicCall call(raw, public_calls_, state_.stopping);
+    const std::string_view path = raw.Path();
+    try {
+      if (path == "/grpc.health.v1.Health/Check") {
+        call.Finish(state_.health.Check(call));
+      } else if (path == "/grpc.health.v1.Health/Watch") {
+        call.Finish(state_.health.Watch(call));
+      } else if (path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" ||
+                 path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo") {
+        call.Finish(ServeReflection(call));
+      } else {
+        raw.Abort(absl::UnimplementedError("method: is not one that this server knows"));
+      }
+    } catch (const std::bad_alloc&) {
+      raw.Abort(HostIsFull());
+    }
+  }
+
   ServiceState state_;
-  SendLimits send_limits_{std::chrono::seconds(state_.runtime.limits().send_timeout_seconds)};
+  Quota public_calls_{"the open calls of health and reflection", PublicCall::kMostWaiting};
+  std::atomic<uint64_t> thread_shortages_ = 0;
+  SendLimits send_limits_{
+      std::chrono::seconds(state_.runtime.limits().send_timeout_seconds),
+      [this] { return thread_shortages_ + state_.runtime.host_bytes().shortages(); }};
+  grpc::AsyncGenericService unregistered_;
   const std::unique_ptr<grpc::ServerCompletionQueue> arrivals_;
   std::vector<RpcServiceMethod*> registered_;  // by index in Handlers::methods()
   grpc_server* server_ = nullptr;

@@ -6,6 +6,8 @@
 #include "moed/server/metrics.h"
 #include "moed/server/rpc/handlers.h"
 #include "moed/server/transport/access.h"
+#include "moed/server/transport/connections.h"
+#include "moed/server/transport/health.h"
 
 namespace grpc {
 class Server;
@@ -14,7 +16,8 @@ class ServerBuilder;
 
 namespace moed::server {
 
-// moed.v1.Moe on threads of its own: a call runs on the thread that received it.
+// moed.v1.Moe, health and reflection on threads of their own: a call runs on the thread that
+// received it.
 class Service {
  public:
   // All must outlive the service.
@@ -22,6 +25,8 @@ class Service {
     Runtime& runtime;
     Handlers& handlers;
     const Access& access;
+    const Connections& connections;
+    Health& health;
     const Log& log;
     Metrics* metrics;  // may be null
     int spin_threads;

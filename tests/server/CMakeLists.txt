@@ -22,7 +22,7 @@ target_compile_options(moed_server_tsan_tests PRIVATE
   -fsanitize=thread -U__SANITIZE_THREAD__ -g1 -Wno-subobject-linkage)
 target_link_options(moed_server_tsan_tests PRIVATE -fsanitize=thread
   LINKER:--wrap=grpc_server_request_registered_call,--wrap=grpc_completion_queue_next
-  LINKER:--wrap=grpc_slice_new_with_user_data)
+  LINKER:--wrap=grpc_server_request_call,--wrap=grpc_slice_new_with_user_data)
 target_link_libraries(moed_server_tsan_tests PRIVATE
   moed_server moed_reference moed_test_support GTest::gtest PkgConfig::MOED_CRYPTO spdlog::spdlog)
 

@@ -1,10 +1,10 @@
 // TLS, client certificates and tokens, through the program's flags.
-#include "moed/server/transport/access.h"
-
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
+#include "moed/server/flags.h"
 #include "moed/tests/server/fixture.h"
+#include "moed/v1/moe.pb.h"
 
 namespace moed::test {
 namespace {
@@ -13,7 +13,7 @@ using absl::StatusCode;
 
 // A new key, and a certificate for 127.0.0.1 that the key itself has signed.
 struct Identity {
-  explicit Identity(const char* name) {
+  explicit Identity(const char* name, int seconds_left = 3600) {
     const std::shared_ptr<EVP_PKEY> pair(EVP_EC_gen("P-256"), EVP_PKEY_free);
     const std::shared_ptr<X509> made(X509_new(), X509_free);
     X509_set_version(made.get(), X509_VERSION_3);
@@ -21,7 +21,7 @@ struct Identity {
                                reinterpret_cast<const unsigned char*>(name), -1, -1, 0);
     X509_set_issuer_name(made.get(), X509_get_subject_name(made.get()));
     X509_gmtime_adj(X509_getm_notBefore(made.get()), -3600);
-    X509_gmtime_adj(X509_getm_notAfter(made.get()), 3600);
+    X509_gmtime_adj(X509_getm_notAfter(made.get()), seconds_left);
     X509_set_pubkey(made.get(), pair.get());
     const std::shared_ptr<X509_EXTENSION> address(
         X509V3_EXT_conf_nid(nullptr, nullptr, NID_subject_alt_name, "IP:127.0.0.1"),
@@ -120,7 +120,22 @@ TEST_F(Access, AFileThatCannotProtectStopsTheServerAndIsNamed) {
   const std::string empty = folder_.Write("empty", "\n");
   const std::string cut = folder_.Write("cut", server_.certificate.substr(0, 200));
   const std::string other_key = folder_.Write("other", Identity("other").key);
+  const std::string issuer = Identity("issuer").certificate;
+  const std::string cut_chain = folder_.Write("chain", server_.certificate + issuer.substr(0, 200));
+  const std::string cut_marker = folder_.Write("marker", server_.certificate + issuer.substr(0, 9));
+  const Identity old("old", /*seconds_left=*/-60);
+  const std::string expired = folder_.Write("expired", old.certificate);
+  const std::string old_issuer = folder_.Write("issued", server_.certificate + old.certificate);
   const std::vector<std::pair<Words, std::string>> runs = {
+      {{"--tls-cert=" + cut_chain, "--tls-key=" + key_}, cut_chain + " is cut short"},
+      {{"--tls-cert=" + cut_marker, "--tls-key=" + key_}, cut_marker + " is cut short"},
+      {{"--tls-cert=" + cert_, "--tls-key=" + key_, "--tls-client-ca=" + cut_chain},
+       "--tls-client-ca: " + cut_chain + " is cut short"},
+      {{"--tls-cert=" + expired, "--tls-key=" + folder_.Write("old", old.key)},
+       expired + " has expired"},
+      {{"--tls-cert=" + old_issuer, "--tls-key=" + key_}, "has expired, in certificate 2"},
+      {{"--tls-cert=" + cert_, "--tls-key=" + key_, "--tls-client-ca=" + expired},
+       "--tls-client-ca: " + expired + " has expired"},
       {{"--tls-cert=" + cert_}, "--tls-key: is missing"},
       {{"--tls-client-ca=" + cert_}, "--tls-cert: is missing"},
       {{"--tls-cert=" + cut, "--tls-key=" + key_}, "--tls-cert: " + cut},
@@ -138,22 +153,62 @@ TEST_F(Access, AFileThatCannotProtectStopsTheServerAndIsNamed) {
   }
 }
 
-TEST_F(Access, AnAddressBeyondLoopbackGetsAWarningUnlessItIsProtected) {
-  const auto warning = [](const server::AccessOptions& options, const std::string& address) {
-    return server::Access::Load(options).value().WarningFor(address);
+TEST_F(Access, AnAddressBeyondLoopbackNeedsProtectionOrInsecure) {
+  const auto check = [](const Words& flags) {
+    return server::CheckAddresses(server::ParseFlags(flags).value().server);
+  };
+  const auto refuses = [&](const Words& flags, const std::string& advice) {
+    const absl::Status status = check(flags);
+    return absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), advice);
   };
   for (const std::string address : {"127.0.0.1:1", "127.8.0.1:1", "localhost:1", "[::1]:1"}) {
-    EXPECT_EQ(warning({}, address), "");
+    EXPECT_OK(check({"--listen=" + address, "--metrics-listen=" + address}));
   }
-  for (const std::string address : {"0.0.0.0:1", "[::]:1", "node:1"}) {
-    EXPECT_TRUE(absl::StrContains(warning({}, address), address + " is open to anyone"));
-    EXPECT_TRUE(absl::StrContains(warning({cert_, key_}, address), "is open to anyone"));
-    EXPECT_TRUE(absl::StrContains(warning({.token_file = tokens_}, address), "overheard"));
-    EXPECT_EQ(warning({cert_, key_, cert_}, address), "");
-    EXPECT_EQ(warning({cert_, key_, "", tokens_}, address), "");
+  for (const std::string address : {"0.0.0.0:1", "[::]:1", "node:1", "127.0.0.1.example:1"}) {
+    const std::string listen = "--listen=127.0.0.1:1," + address;
+    const std::string metrics = "--metrics-listen=" + address;
+    EXPECT_TRUE(
+        refuses({listen}, "--tls-key with --token-file or --tls-client-ca, or else --inse"));
+    EXPECT_TRUE(refuses({listen, "--tls-cert=a"}, "pass --token-file or --tls-client-ca, or"));
+    EXPECT_TRUE(refuses({listen, "--token-file=a"}, "pass --tls-cert and --tls-key, or"));
+    EXPECT_TRUE(refuses({listen, "--insecure-metrics"}, "--listen"));
+    EXPECT_TRUE(refuses({metrics, "--tls-cert=a", "--token-file=a"}, "--insecure-metrics"));
+    EXPECT_OK(check({listen, "--tls-cert=a", "--token-file=a"}));
+    EXPECT_OK(check({listen, "--tls-cert=a", "--tls-client-ca=a", metrics, "--insecure-metrics"}));
+    EXPECT_OK(check({listen, metrics, "--insecure"}));
   }
-  EXPECT_TRUE(Moed({"--device=cpu", "--listen=0.0.0.0:0", "--token-file=" + tokens_})
-                  .Says("is open without TLS"));
+}
+
+TEST_F(Access, SighupReplacesTokensAndCertificatesUnlessTheNewOnesAreBad) {
+  Moed moed({"--device=cpu", kAnyPort, "--tls-cert=" + cert_, "--tls-key=" + key_,
+             "--token-file=" + tokens_});
+  const std::string address = moed.Address();
+  const auto as = [](const Identity& trusted, const std::string& token) {
+    return ConnectionOptions{.roots = trusted.certificate,
+                             .headers = {{"authorization", "Bearer " + token}}};
+  };
+  const Connection kept(address, as(server_, "first"));
+  const Connection withdrawn(address, as(server_, "second"));
+  std::array streams = {Exchange(kept), Exchange(withdrawn)};
+  v1::ExchangeResponse echo;
+  for (Exchange& stream : streams) ASSERT_TRUE(stream.Send("") && stream.Receive(echo));
+
+  const Identity next("next");
+  folder_.Write("tokens", "first\nthird\n");
+  folder_.Write("cert", next.certificate);
+  moed.Signal(SIGHUP);
+  ASSERT_TRUE(moed.Says("keeping the old"));
+  EXPECT_OK(Try(address, as(server_, "second")));
+
+  folder_.Write("key", next.key);
+  moed.Signal(SIGHUP);
+  ASSERT_TRUE(moed.Says("reloaded"));
+  EXPECT_OK(Try(address, as(next, "third")));
+  EXPECT_EQ(Try(address, as(next, "second")).code(), StatusCode::kUnauthenticated);
+  EXPECT_EQ(Try(address, as(server_, "third")).code(), StatusCode::kUnavailable);
+  EXPECT_TRUE(streams[0].Send("") && streams[0].Receive(echo));
+  EXPECT_FALSE(streams[1].Send("") && streams[1].Receive(echo));
+  EXPECT_EQ(streams[1].Finish().code(), StatusCode::kUnauthenticated);
 }
 
 }  // namespace

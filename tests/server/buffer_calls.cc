@@ -130,6 +130,8 @@ absl::Status BufferCalls::RunWithin(const std::string& handle, const OpCase& cal
     const size_t untrimmed = name == "y" ? 384 << 10 : 32 << 10;
     const size_t room = tensor.bytes().size() + untrimmed;
     rooms[name] = {AddRoom(image, tensor.dtype(), room), room};
+    if (name == "expert_load")
+      image.replace(rooms[name].first, room, room, '\0');  // it is added to
     placed.text += Into(name, Slice(handle, rooms[name].first, room));
   }
   MOED_RETURN_IF_ERROR(Write(Slice(handle), image));

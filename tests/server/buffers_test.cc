@@ -93,6 +93,32 @@ TEST_P(Buffers, LoadIsCountedAndRowsAreTrimmedWhenTheirCountsGoToABuffer) {
   EXPECT_EQ(std::vector<double>(counts.begin(), counts.end()), got->at("expert_load").Values());
 }
 
+TEST_P(Buffers, LoadInABufferIsAddedToAndACounterGetsEachCallOnce) {
+  const std::array<int64_t, 3> start = {100, 200, int64_t{1} << 40};
+  const std::string bytes(reinterpret_cast<const char*>(start.data()), sizeof(start));
+  const SharedObject shared(4096);
+  for (const std::string& handle :
+       {buffers().NewHandle(4096), buffers().ImportedHandle(shared.Region())}) {
+    const std::string slice = Slice(handle, 8, bytes.size());
+    ASSERT_OK(buffers().Write(slice, bytes));
+    const OpCase call{"Route", R"(load_counter: "a" router { top_k: 2 }
+                                  logits { shape: [2, 3] floats: [1, 0, 2, 0, 1, 2] })" +
+                                   Into("expert_load", slice)};
+    const auto client = [&] {
+      for (int turn = 0; turn < 10; ++turn) EXPECT_OK(StatusOf(call));
+    };
+    std::array clients = {std::jthread(client), std::jthread(client)};
+    for (std::jthread& each : clients) each.join();
+    std::array<int64_t, 3> sums{};
+    buffers().Bytes(slice).copy(reinterpret_cast<char*>(sums.data()), sizeof(sums));
+    EXPECT_EQ(sums, (std::array{start[0] + 20, start[1] + 20, start[2] + 40}));
+  }
+  v1::GetLoadResponse load;
+  ASSERT_OK(connection().Call("GetLoad", v1::GetLoadRequest(), load));
+  EXPECT_EQ(load.counters(0).ShortDebugString(),
+            R"(name: "a" counts: 40 counts: 40 counts: 80 calls: 40)");
+}
+
 TEST_P(Buffers, EverySliceIsCheckedAndARefusedCallWritesNothing) {
   const std::string data(64, 'a');
   const std::string handle = buffers().NewHandleWith(data);

@@ -107,6 +107,63 @@ TEST_P(Streams, AMessageSeesWhatEarlierOnesLeftInBuffers) {
   EXPECT_EQ(Next(stream).ShortDebugString(), "id: 4");
 }
 
+// Swaps two bytes of a buffer into another place. An `order` past 1 fails on the device.
+OpCase Swap(const std::string& from, const std::string& to, const std::string& order = "[1, 0]") {
+  return {"SortChunks", "sizes { shape: 2 ints: [1, 1] } order { shape: 2 ints: " + order + " }" +
+                            InBuffer("x", "shape: [2, 1] dtype: DTYPE_U8", from) + Into("y", to)};
+}
+
+TEST_P(Streams, AMessageDoesNotReadWhatAFailedOneLeftUnwritten) {
+  const std::string handle = buffers().NewHandleWith("abcdefgh");
+  const auto pair = [&](int index) { return Slice(handle, index * uint64_t{2}, 2); };
+  // One fails before it has opened its output, and the other while it runs.
+  for (const std::string bad_order : {"[0]", "[0, 7]"}) {
+    Exchange stream(connection());
+    const auto call = [&](const OpCase& op) {
+      stream.Send(Message(1, op));
+      return ErrorOf(Next(stream));
+    };
+    EXPECT_TRUE(
+        Fails(call(Swap(pair(0), pair(1), bad_order)), StatusCode::kInvalidArgument, "order"));
+    for (const std::string& stale : {pair(1), Slice(handle, 3, 2), pair(3)}) {
+      EXPECT_TRUE(Fails(call(Swap(stale, stale == pair(3) ? pair(2) : pair(3))),
+                        StatusCode::kFailedPrecondition, "x.buffer: is stale"));
+    }
+    stream.Send(Message("read_buffer { slice { " + pair(2) + " } }"));
+    EXPECT_TRUE(Fails(ErrorOf(Next(stream)), StatusCode::kFailedPrecondition, "slice: is stale"));
+    EXPECT_OK(buffers().Read(pair(1)).status());  // not on that stream
+
+    // A write from the stream or from elsewhere makes its own bytes fresh.
+    EXPECT_OK(call(Swap(pair(0), pair(3))));
+    EXPECT_OK(buffers().Write(Slice(handle, 2), "x"));
+    EXPECT_FALSE(call(Swap(pair(1), pair(2))).ok());
+    EXPECT_OK(buffers().Write(Slice(handle, 3), "y"));
+    EXPECT_OK(call(Swap(pair(1), pair(2))));
+    stream.Send(Message("read_buffer { slice { " + Slice(handle) + " } }"));
+    EXPECT_EQ(Next(stream).read_buffer().data(), "abxyyxba");
+  }
+}
+
+TEST_P(Streams, AFailedWriteOrAnUnreadableMessageAlsoLeavesBuffersStale) {
+  Restart({.streams = 1, .max_host_bytes = 8 << 10});
+  const std::string handle = buffers().NewHandle(16 << 10);
+  Exchange stream(connection());
+  const auto call = [&](const std::string& message) {
+    stream.Send(message);
+    return ErrorOf(Next(stream));
+  };
+  const auto read = [&](uint64_t offset) {
+    return call(Message("read_buffer { slice { " + Slice(handle, offset, 1) + " } }"));
+  };
+  const std::string write = Message("write_buffer { data: \"" + std::string(8100, 'a') +
+                                    "\" slice { " + Slice(handle) + " } }");
+  EXPECT_TRUE(Fails(call(write), StatusCode::kResourceExhausted, "request"));
+  EXPECT_TRUE(Fails(read(8099), StatusCode::kFailedPrecondition, "slice: is stale"));
+  EXPECT_OK(read(8100));
+  EXPECT_TRUE(Fails(call("\xFF\xFF"), StatusCode::kInvalidArgument, "request"));
+  EXPECT_TRUE(Fails(read(8100), StatusCode::kFailedPrecondition, "slice: may be stale"));
+}
+
 TEST_P(Streams, ABadMessageGetsItsOwnErrorAndTheStreamGoesOn) {
   Restart({.streams = 1, .max_host_bytes = 1 << 20});
   const OpCase good = RouteCase(4, 1);
@@ -181,6 +238,22 @@ TEST_P(SlowStreams, OneThatIsNotReadIsEnded) {
   EXPECT_TRUE(Eventually([&] { return Info().open_exchanges() == 0; }));
   EXPECT_EQ(Info().host_bytes(), 0);
   EXPECT_FALSE(stream.Finish().ok());
+}
+
+TEST_P(SlowStreams, AnUnreadAnswerGivesWayToCallsThatLackMemory) {
+  Restart({.streams = 1, .max_host_bytes = 12 << 20, .send_timeout_seconds = 20});
+  const Connection slow(address(), {.fixed_window = true});
+  const OpCase large = FixedRows(8 << 10);
+  Exchange stream(slow);
+  stream.Send(Message(1, large));
+  ASSERT_TRUE(Eventually([&] { return Info().host_bytes() > 0 && Info().running_calls() == 0; }));
+  // Its own time, of 28 seconds, would not be up after this many tries.
+  int tries = 0;
+  for (; tries < 60 && !StatusOf(large).ok(); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  }
+  EXPECT_GT(tries, 0);
+  EXPECT_LT(tries, 60);
 }
 
 TEST_P(SlowStreams, AFrozenClientWithAFullSocketIsCutOff) {

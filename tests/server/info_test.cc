@@ -48,7 +48,8 @@ class About : public ServerTest {
 
 TEST_P(About, InfoDescribesTheDeviceAndTheLimits) {
   const std::string first_id = Info().server_id();
-  Restart({1 << 20, 2 << 20, 64 << 20, 3, 4, 5, 6, 7 << 20, 80 << 20, 9, 10, 11, 12, 13, 14, 15});
+  Restart(
+      {1 << 20, 2 << 20, 64 << 20, 3, 4, 5, 6, 7 << 20, 80 << 20, 9, 10, 11, 12, 13, 14, 15, 16});
   const v1::GetInfoResponse info = Info();
   SCOPED_TRACE(info.DebugString());
   EXPECT_EQ(info.version(), server::kVersion);
@@ -61,7 +62,7 @@ TEST_P(About, InfoDescribesTheDeviceAndTheLimits) {
             "max_pinned_bytes: 83886080 streams: 3 max_queue: 4 max_graphs: 5 max_load_counters: 6 "
             "max_host_bytes: 7340032 max_buffer_bytes: 9 max_buffers: 10 max_region_bytes: 11 "
             "max_regions: 12 max_exchanges: 13 lease_seconds: 14 max_lease_seconds: 86400 "
-            "send_timeout_seconds: 15");
+            "send_timeout_seconds: 15 max_connections: 16");
   EXPECT_EQ(info.device_pool().allocations(), 3);
   EXPECT_EQ(info.pinned_pool().allocations(), HasGraphs() ? 3 : 0);
 }
@@ -70,19 +71,34 @@ TEST_P(About, HealthAndReflectionAnswer) {
   EXPECT_EQ(Health(connection()), "SERVING");
   EXPECT_EQ(Health(connection(), "moed.v1.Moe"), "SERVING");
   EXPECT_TRUE(absl::StartsWith(Health(connection(), "other"), "NOT_FOUND"));
+  // The requests set field 4, file_containing_symbol, or 7, list_services.
+  const auto text_field = [](char tag, const std::string& text) {
+    return std::string{tag, static_cast<char>(text.size())} + text;
+  };
+  for (const std::string version : {"v1", "v1alpha"}) {
+    const std::string path =
+        "/grpc.reflection." + version + ".ServerReflection/ServerReflectionInfo";
+    for (const auto& [request, answer] :
+         {std::pair(text_field('\x22', "moed.v1.Moe"), "DTYPE_BF16"),
+          {text_field('\x22', "grpc.health.v1.Health"), "Watch"},
+          {text_field('\x22', "moed.v1.Other"), "names nothing known"},
+          {text_field('\x3A', "*"), "moed.v1.Moe"}}) {
+      const absl::StatusOr<std::string> response = connection().CallRaw(path, request);
+      ASSERT_OK(response.status());
+      EXPECT_TRUE(absl::StrContains(*response, answer)) << *response;
+    }
+  }
+  EXPECT_TRUE(Fails(connection().CallRaw("/moed.v1.Moe/Other", "").status(),
+                    StatusCode::kUnimplemented, "method"));
+}
+
+TEST_P(About, HealthAndReflectionTakeOnlySmallMessages) {
   // It has only an unknown field of 8192 bytes, so it would be answered if it were parsed.
   const std::string large = "\x12\x80\x40" + std::string(8192, 'a');
-  EXPECT_EQ(connection().CallRaw("/grpc.health.v1.Health/Check", large).status().code(),
-            StatusCode::kNotFound);
-  for (const auto& [symbol, method] :
-       {std::pair<std::string, std::string>("moed.v1.Moe", "SortChunks"),
-        {"grpc.health.v1.Health", "Watch"}}) {
-    // A ServerReflectionRequest whose field 4, file_containing_symbol, is set.
-    const std::string request = std::string{'\x22', static_cast<char>(symbol.size())} + symbol;
-    const absl::StatusOr<std::string> response = connection().CallRaw(
-        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", request);
-    ASSERT_OK(response.status());
-    EXPECT_TRUE(absl::StrContains(*response, method)) << *response;
+  for (const char* path : {"/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch",
+                           "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"}) {
+    EXPECT_TRUE(Fails(connection().CallRaw(path, large).status(), StatusCode::kResourceExhausted,
+                      "request: health and reflection"));
   }
 }
 

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include "moed/kernels/core/cgroups.h"
+#include "moed/kernels/core/thread_pool.h"
 #include "moed/server/runtime/host_memory.h"
 #include "moed/server/transport/health.pb.h"
 #include "moed/server/transport/spinning.h"
@@ -58,6 +60,17 @@ TEST_P(Loading, ThePoolsDefaultsComeFromWhatIsLeft) {
   EXPECT_GT(info.model().weight_bytes(), 96 << 20);
   EXPECT_EQ(info.limits().max_device_bytes(), lanes + third);
   EXPECT_EQ(info.limits().max_buffer_bytes(), third);
+}
+
+TEST_P(Loading, WithoutAModelDefaultLimitsComeFromTheFreeMemory) {
+  constexpr uint64_t kFree = 700 << 20;
+  fake().free_bytes = kFree;
+  Restart({.streams = 2});
+  const v1::GetInfoResponse info = Info();
+  const uint64_t lanes = info.device_pool().reserved_bytes();
+  EXPECT_EQ(info.limits().max_device_bytes(), lanes + (kFree - lanes) / 3);
+  EXPECT_EQ(info.limits().max_buffer_bytes(), (kFree - lanes) / 3);
+  EXPECT_LE(info.limits().max_host_bytes(), server::ReadHostMemory().total_bytes / 3);
 }
 
 MOED_TEST_ON(Loading, "fake");
@@ -179,6 +192,34 @@ TEST(HostMemory, TheTightestCgroupDecidesAndCachedFilesCountAsFree) {
   write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "7000\n");
   write("sys/fs/cgroup/memory/job/memory.stat", "total_inactive_file 500\n");
   EXPECT_EQ(read(), std::pair(8000, 1500));
+}
+
+TEST(CpuQuota, TheTightestCgroupOfEitherVersionDecides) {
+  const Folder root;
+  const auto quota_after = [&](const std::string& name, const std::string& text) {
+    std::filesystem::create_directories(std::filesystem::path(root.Path(name)).parent_path());
+    root.Write(name, text);
+    return internal::CpuQuota(root.Path("")).value_or(0);
+  };
+  EXPECT_EQ(quota_after("proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/job\n0::/a/b\n"), 0);
+  EXPECT_EQ(quota_after("sys/fs/cgroup/a/b/cpu.max", "max 100000\n"), 0);
+  EXPECT_EQ(quota_after("sys/fs/cgroup/a/cpu.max", "650000 100000\n"), 7);
+  EXPECT_EQ(quota_after("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "50000\n"), 7);
+  EXPECT_EQ(quota_after("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "-1\n"), 7);
+  EXPECT_EQ(quota_after("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "150000\n"), 3);
+}
+
+TEST(ThreadPool, AWorkersLackOfMemoryReachesTheCaller) {
+  ThreadPool pool(2);
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<bool> worker_ran = false;
+  const auto task = [&](int64_t) {
+    if (std::this_thread::get_id() == caller) return worker_ran.wait(false);
+    worker_ran = true;
+    worker_ran.notify_all();
+    throw std::bad_alloc();
+  };
+  EXPECT_THROW(pool.Run(2, task), std::bad_alloc);
 }
 
 TEST(Spinning, EndsWhenACallNeedsAllTheCpus) {

@@ -1,28 +1,25 @@
 // What an operator sees: metrics, logs and request ids.
-#include <arpa/inet.h>
-#include <sys/socket.h>
+#include <fcntl.h>
+#include <sys/stat.h>
 
+#include <fstream>
 #include <map>
 
 #include "absl/strings/str_split.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
-#include "moed/server/runtime/file_descriptor.h"
 #include "moed/tests/server/buffer_calls.h"
 #include "moed/tests/server/fixture.h"
 #include "moed/tests/server/layer_cases.h"
+#include "moed/tests/server/plain_socket.h"
 #include "moed/v1/ops.pb.h"
 
 namespace moed::test {
 namespace {
 
-std::string GetMetrics(const std::string& address) {
-  const server::FileDescriptor link(socket(AF_INET, SOCK_STREAM, 0));
-  const sockaddr_in to{.sin_family = AF_INET,
-                       .sin_port = htons(std::stoi(address.substr(address.rfind(':') + 1))),
-                       .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  const std::string request = "GET /metrics HTTP/1.0\r\n\r\n";
-  EXPECT_EQ(connect(link.get(), reinterpret_cast<const sockaddr*>(&to), sizeof(to)), 0);
+std::string GetMetrics(const std::string& address, const std::string& line = "GET /metrics") {
+  const server::FileDescriptor link = ConnectPlainly(address);
+  const std::string request = line + " HTTP/1.0\r\n\r\n";
   EXPECT_EQ(write(link.get(), request.data(), request.size()), request.size());
   std::string page;
   std::array<char, 4096> block;
@@ -94,6 +91,31 @@ TEST_P(Metrics, DescribeTheModelAndCountEachLayersTokens) {
 
 MOED_TEST_ON(Metrics, "cpu", "fake", "cuda");
 
+using MetricsOverHttp = ServerTest;
+
+TEST_P(MetricsOverHttp, IdleConnectionsStarveNobodyAndOnlyThePageIsServed) {
+  RestartWith({.metrics_listen = "127.0.0.1:0"});
+  const std::string address = server().metrics_address();
+  std::vector<server::FileDescriptor> idle;
+  while (idle.size() < 100) idle.push_back(ConnectPlainly(address));
+  EXPECT_TRUE(Scrape(address).contains("moed_queued_calls"));
+  EXPECT_TRUE(WasClosed(idle.front()));
+  EXPECT_TRUE(GetMetrics(address, "GET /metrics?a=b").starts_with("HTTP/1.1 200"));
+  EXPECT_TRUE(GetMetrics(address, "HEAD /metrics").ends_with("\r\n\r\n"));
+  EXPECT_TRUE(GetMetrics(address, "GET /").starts_with("HTTP/1.1 404"));
+  EXPECT_TRUE(GetMetrics(address, "nonsense").starts_with("HTTP/1.1 501"));
+}
+
+TEST_P(MetricsOverHttp, ListenOnIpv6) {
+  if (std::ifstream("/proc/net/if_inet6").get() == EOF) {
+    GTEST_SKIP() << "no IPv6";
+  }
+  RestartWith({.metrics_listen = "[::1]:0"});
+  EXPECT_TRUE(Scrape(server().metrics_address()).contains("moed_queued_calls"));
+}
+
+MOED_TEST_ON(MetricsOverHttp, "cpu");
+
 std::string IdOfCall(const Connection& connection, const OpCase& call) {
   v1::RouteResponse response;
   std::string id;
@@ -123,6 +145,28 @@ TEST(Logs, EachLineIsJsonAndNamesItsRequest) {
   }
   EXPECT_EQ(lines_by_id[own_id], "info Route INVALID_ARGUMENT");
   EXPECT_EQ(lines_by_id[made_id], "debug Route OK");
+}
+
+TEST(Logs, OneThatNobodyReadsStopsNothingAndSaysWhatWasDropped) {
+  const Folder folder;
+  const std::string pipe = folder.Path("pipe");
+  ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
+  const server::FileDescriptor reader(open(pipe.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+  ASSERT_GT(fcntl(reader.get(), F_SETPIPE_SZ, 4096), 0);
+  Process moed({"sh", "-c", R"(exec "$@" 2>"$0")", pipe, ProgramPath("moed"), "--device=cpu",
+                "--log-level=debug", "--drain-seconds=0", "--listen=" + folder.Path("socket")});
+  const std::string address = "unix:" + folder.Path("socket");
+  ASSERT_TRUE(Eventually([&] { return Health(Connection(address)) == "SERVING"; }));
+  const Connection client(address);
+  for (int call = 0; call < 100; ++call) InfoOf(client);
+  std::string log;
+  EXPECT_TRUE(Eventually([&] {
+    std::array<char, 4096> block;
+    log.append(block.data(), std::max<ssize_t>(read(reader.get(), block.data(), block.size()), 0));
+    InfoOf(client);
+    return absl::StrContains(log, "lines that nobody read");
+  }));
+  EXPECT_EQ(moed.Stop(SIGTERM), 0);
 }
 
 TEST(Logs, AMetricsAddressInUseIsAnError) {

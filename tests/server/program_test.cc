@@ -1,11 +1,15 @@
 // The moed program itself: its flags, signals and exit status.
+#include "moed/server/program.h"
+
 #include <gmock/gmock.h>
 #include <grpcpp/grpcpp.h>
 
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "moed/server/flags.h"
+#include "moed/server/runtime/random_name.h"
 #include "moed/server/version.h"
 #include "moed/tests/server/fixture.h"
 #include "moed/v1/moe.pb.h"
@@ -82,6 +86,47 @@ TEST(Program, WithoutAGpuItServesFromTheCpuAndSaysSo) {
 
 TEST(Program, AskingForAMissingGpuIsAnError) {
   EXPECT_TRUE(Moed({kAnyPort, "--device=cuda:0"}, {kHideGpus}).Exits(1, "--device=cuda:0: no GPU"));
+}
+
+TEST(Program, AGpuThatIsThereButCannotRunTheKernelsIsAnError) {
+  const server::Log log(server::LogLevel::kError);
+  FakeControls gpu;
+  const auto open = [&](int) { return OpenFakeDevice(gpu); };
+  EXPECT_EQ(server::ChooseDevice({}, log, open).value()->info().name, "fake");
+  gpu.refuse_launches = true;
+  EXPECT_THAT(server::ChooseDevice({}, log, open).status().ToString(),
+              testing::HasSubstr("cannot run this build's kernels"));
+  const auto old_driver = [](int) { return absl::FailedPreconditionError("an old driver"); };
+  EXPECT_TRUE(Fails(server::ChooseDevice({}, log, old_driver).status(),
+                    absl::StatusCode::kFailedPrecondition, "--device=auto: an old driver"));
+}
+
+TEST(Program, ASocketsPathNeedsNoScheme) {
+  EXPECT_EQ(server::ParseFlags(Words{"--listen=/a:1,./b,c.sock,unix:/d,node:1,[::1]:1"})
+                .value()
+                .server.listen,
+            (Words{"unix:/a:1", "unix:./b", "unix:c.sock", "unix:/d", "node:1", "[::1]:1"}));
+}
+
+TEST(Program, AStoppingServerLeavesItsSuccessorsSocket) {
+  const Folder folder;
+  const Words flags = {"--device=cpu", "--listen=" + folder.Path("socket")};
+  Moed old(flags);
+  const std::string address = old.Address();
+  fs::remove(folder.Path("socket"));
+  Moed next(flags);
+  ASSERT_EQ(next.Address(), address);
+  EXPECT_EQ(old.Stop(SIGTERM), 0);
+  EXPECT_EQ(Health(Connection(address)), "SERVING");
+}
+
+TEST(Program, RemovesWhatAKilledServerLeftInSharedMemoryOnAnyDevice) {
+  for (const std::string content : {"", "rows"}) {
+    const std::string path = "/dev/shm/moed-buffer-" + server::RandomName(16);
+    std::ofstream(path) << content;
+    EXPECT_TRUE(Moed({kOnFakeDevice, kAnyPort, "--streams=1"}).Says("listening"));
+    EXPECT_FALSE(fs::remove(path));
+  }
 }
 
 TEST(Program, AnAddressInUseIsAnError) {

@@ -1,4 +1,4 @@
-// Tells ThreadSanitizer of the two places where gRPC, which is not instrumented, passes an object
+// Tells ThreadSanitizer of the places where gRPC, which is not instrumented, passes an object
 // of the server's to another thread. The linker's --wrap sends the server's calls here.
 #include <grpc/grpc.h>
 #include <sanitizer/tsan_interface.h>
@@ -7,6 +7,7 @@
 extern "C" {
 
 decltype(grpc_server_request_registered_call) __real_grpc_server_request_registered_call;
+decltype(grpc_server_request_call) __real_grpc_server_request_call;
 decltype(grpc_completion_queue_next) __real_grpc_completion_queue_next;
 decltype(grpc_slice_new_with_user_data) __real_grpc_slice_new_with_user_data;
 
@@ -17,6 +18,15 @@ grpc_call_error __wrap_grpc_server_request_registered_call(
   __tsan_release(tag);
   return __real_grpc_server_request_registered_call(server, method, call, deadline, headers,
                                                     message, own_queue, arrivals, tag);
+}
+
+grpc_call_error __wrap_grpc_server_request_call(grpc_server* server, grpc_call** call,
+                                                grpc_call_details* details,
+                                                grpc_metadata_array* headers,
+                                                grpc_completion_queue* own_queue,
+                                                grpc_completion_queue* arrivals, void* tag) {
+  __tsan_release(tag);
+  return __real_grpc_server_request_call(server, call, details, headers, own_queue, arrivals, tag);
 }
 
 grpc_event __wrap_grpc_completion_queue_next(grpc_completion_queue* queue, gpr_timespec deadline,

@@ -145,7 +145,10 @@ absl::Status PlacedCall::Stage(Message& rest, std::vector<Attachment>& inputs) {
     return input.bytes.size() >= threshold &&
            std::cmp_equal(input.bytes.size(), ByteSize(input.description));
   };
-  const auto stages_output = [&](const Destination& out) { return out.bytes.size() >= threshold; };
+  // In a buffer, `expert_load` would be added to whatever the block holds.
+  const auto stages_output = [&](const Destination& out) {
+    return out.bytes.size() >= threshold && out.field->name() != "expert_load";
+  };
   size_t total = 0;
   for (const Attachment& input : inputs) {
     if (stages_input(input)) total += Aligned(input.bytes.size());

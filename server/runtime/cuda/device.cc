@@ -2,7 +2,9 @@
 #include "moed/server/runtime/device.h"
 
 #include <cuda.h>
+#include <glob.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -171,13 +173,32 @@ class CudaDevice final : public Device {
   DeviceInfo info_;
 };
 
+// Whether the process has been given a GPU, whatever CUDA makes of it.
+bool HasDeviceFile() {
+  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return false;
+  glob_t found{};
+  const bool any = glob("/dev/nvidia[0-9]*", 0, nullptr, &found) == 0;
+  globfree(&found);
+  return any;
+}
+
 absl::Status CheckPresent(int index) {
   int driver_version = 0;
   if (cudaDriverGetVersion(&driver_version) != cudaSuccess || driver_version == 0) {
-    return absl::NotFoundError("no GPU: no NVIDIA driver is installed");
+    if (!HasDeviceFile()) return absl::NotFoundError("no GPU: no NVIDIA driver is installed");
+    return absl::FailedPreconditionError(
+        "there is a GPU in /dev, but the driver's libcuda.so.1 is not on the library path");
   }
   int count = 0;
-  MOED_RETURN_IF_ERROR(CheckCuda(cudaGetDeviceCount(&count), "no GPU"));
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaErrorNoDevice || !HasDeviceFile()) {
+    MOED_RETURN_IF_ERROR(CheckCuda(error, "no GPU", absl::StatusCode::kNotFound));
+  }
+  MOED_RETURN_IF_ERROR(CheckCuda(error,
+                                 absl::StrCat("starting CUDA ", CUDART_VERSION / 1000,
+                                              " on a driver for CUDA ", driver_version / 1000),
+                                 absl::StatusCode::kFailedPrecondition));
   if (index >= 0 && index < count) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat("no GPU with index ", index, ": CUDA sees ", count));
 }

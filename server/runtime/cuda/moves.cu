@@ -43,6 +43,13 @@ __device__ __forceinline__ void CopyTile(std::byte* to, const std::byte* from, i
   if (rest < bytes) to[rest] = last;
 }
 
+__device__ __forceinline__ void AddTile(const Move& tile) {
+  auto* const to = reinterpret_cast<unsigned long long*>(tile.to);
+  const auto* const from = reinterpret_cast<const unsigned long long*>(tile.from);
+  const int counts = tile.bytes / sizeof(*to);
+  for (int i = internal::Lane(); i < counts; i += kWarpSize) atomicAdd(to + i, from[i]);
+}
+
 // The part of a move that falls to this warp, which may be empty.
 __device__ __forceinline__ Move TileOfWarp(const MoveList& list) {
   const uint32_t tile = blockIdx.x * kWarpsPerBlock + internal::Warp();
@@ -52,7 +59,7 @@ __device__ __forceinline__ Move TileOfWarp(const MoveList& list) {
   const Move& move = list.moves[index];
   const size_t offset = size_t{tile - (index == 0 ? 0 : list.tile_ends[index - 1])} * kTileBytes;
   return {move.to + offset, move.from == nullptr ? nullptr : move.from + offset,
-          min(move.bytes - offset, size_t{kTileBytes})};
+          min(size_t{move.bytes} - offset, size_t{kTileBytes}), move.adds};
 }
 
 __device__ __forceinline__ void ReportEnd(StatusWord status, StreamWords* words,
@@ -76,7 +83,9 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize)
       reinterpret_cast<uintptr_t>(tile.to) | reinterpret_cast<uintptr_t>(tile.from);
   internal::AwaitPreviousKernel();
   const StatusWord status = words == nullptr ? 0 : words->status;
-  if (addresses % sizeof(uint4) == 0) {
+  if (tile.adds) {
+    if (status == 0) AddTile(tile);
+  } else if (addresses % sizeof(uint4) == 0) {
     CopyTile<uint4>(tile.to, tile.from, tile.bytes, status != 0);
   } else if (addresses % sizeof(uint32_t) == 0) {
     CopyTile<uint32_t>(tile.to, tile.from, tile.bytes, status != 0);
