@@ -13,6 +13,9 @@ ENV MOED_CUDA=OFF
 
 FROM tools-cpu AS tools-cuda
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
+# The packages carry the runtime's licence, which NVIDIA's image keeps outside that folder.
+RUN --mount=type=bind,from=toolkit,target=/toolkit \
+    find /toolkit/usr -path '*/share/doc/cuda-cudart-*' -prune -exec cp -r {} /usr/share/doc/ \;
 ENV MOED_CUDA=ON PATH=/usr/local/cuda/bin:$PATH
 
 FROM tools-${VARIANT} AS build
@@ -28,7 +31,17 @@ RUN --mount=type=cache,target=/root/.cache/ccache \
 
 # The CUDA runtime is linked in and the container runtime brings the driver, so both variants end
 # on the plain base.
-FROM ${BASE_IMAGE}
+FROM ${BASE_IMAGE} AS base-cpu
+
+FROM ${BASE_IMAGE} AS base-cuda
+# NVIDIA's container toolkit refuses a driver that is older than this needs, 580. Keep it in step
+# with CUDA_IMAGE.
+ARG REQUIRE_CUDA="cuda>=13.0"
+ENV NVIDIA_REQUIRE_CUDA=${REQUIRE_CUDA} NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, without that toolkit.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM base-${VARIANT}
 RUN --mount=type=bind,from=build,source=/packages,target=/packages \
     apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /packages/moed_*.deb \
@@ -37,10 +50,10 @@ RUN --mount=type=bind,from=build,source=/packages,target=/packages \
     && install -d -m 1777 /run/moed
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 50051 9464
 # The start period is for loading a large model, and ends at the first success.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30m \
     CMD ["moectl", "health", "--server=unix:/run/moed/moed.sock", "--timeout=3"]
-# Flags after the image's name are added to these, and override them.
+# Flags after the image's name are added to these, and override them. They must include
+# --tls-cert, --tls-key and --token-file, or --insecure. The server says so otherwise.
 ENTRYPOINT ["moed", "--listen=0.0.0.0:50051,unix:/run/moed/moed.sock"]

@@ -2,6 +2,7 @@
 # the files of find_package(moed).
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
+include(cmake/Licenses.cmake)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/moed)
 set(header_dir ${CMAKE_INSTALL_INCLUDEDIR}/moed)
@@ -41,6 +42,7 @@ moed_install_part(headers headers)
 moed_install_part(kernels kernels)
 set(MOED_PARTS kernels)
 set(public_headers kernels/kernels.h)
+set(compiled_in libabsl libhwy)
 
 if(MOED_SERVICE)
   list(APPEND MOED_PARTS models client)
@@ -53,7 +55,10 @@ if(MOED_SERVICE)
     FILES_MATCHING PATTERN "*.h" PATTERN "*.proto")
 
   install(TARGETS moed moectl COMPONENT server)
+  list(APPEND compiled_in libgrpc++ libprotobuf nlohmann-json3)
+  moed_install_licenses(server moed ${compiled_in} libfmt libspdlog prometheus-cpp)
 endif()
+moed_install_licenses(dev libmoed-dev ${compiled_in})
 moed_install_headers(${public_headers})
 
 configure_package_config_file(cmake/moed-config.cmake.in moed-config.cmake

@@ -1,5 +1,6 @@
 # docker compose -f deploy/compose.yaml --profile cuda up      or --profile cpu
-# Add --profile monitoring for Prometheus and Grafana. Ports are published on loopback only.
+# Add --profile monitoring for Prometheus and Grafana. Ports are published on loopback only, so
+# the servers run with --insecure. Before publishing one further, replace that with TLS and tokens.
 name: moed
 
 x-server: &server
@@ -25,7 +26,7 @@ services:
     profiles: [cuda]
     image: moed
     build: ..
-    command: ["--device=cuda:0", "--metrics-listen=0.0.0.0:9464"]
+    command: ["--device=cuda:0", "--insecure", "--metrics-listen=0.0.0.0:9464"]
     deploy:
       resources:
         reservations:
@@ -39,7 +40,7 @@ services:
     build:
       context: ..
       args: {VARIANT: cpu}
-    command: ["--device=cpu", "--metrics-listen=0.0.0.0:9464"]
+    command: ["--device=cpu", "--insecure", "--metrics-listen=0.0.0.0:9464"]
 
   prometheus:
     profiles: [monitoring]

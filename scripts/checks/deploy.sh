@@ -9,8 +9,15 @@ say "The chart"
 chart=deploy/helm/moed
 helm lint --quiet --strict $chart
 helm lint --quiet --strict $chart --set device=cpu,autoscaling.enabled=true,metrics.podMonitor=true \
-  --set tls.secretName=a,tls.clientCaSecretName=b,tokens.secretName=c
-refused "needs tls.secretName" helm template $chart --set tls.clientCaSecretName=b
+  --set metrics.enabled=true,tls.secretName=a,tls.clientCaSecretName=b,tokens.secretName=c
+refused "needs tls.secretName" helm template $chart --set insecure=true,tls.clientCaSecretName=b
+refused "needs metrics.enabled" helm template $chart --set metrics.podMonitor=true
+protection() {
+  helm template moed $chart "$@" | grep -oP '^kind: \KSecret|- \K--(insecure|tls-|token-)[a-z-]*' |
+    paste -s -d ' '
+}
+expect "the default protection" "Secret Secret --tls-cert --tls-key --token-file" "$(protection)"
+expect "the protection with insecure" --insecure "$(protection --set insecure=true)"
 refused "need model.claimName" helm template $chart --set model.layers=0
 expect "the model's flags" '"--model=/models/granite" "--layers=0-11"' \
   "$(helm template $chart --set model.claimName=a,model.path=granite,model.layers=0-11 |

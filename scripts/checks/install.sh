@@ -37,6 +37,13 @@ say "Debian packages"
 cpack --config build/CPackConfig.cmake -B "$scratch/debs" >/dev/null
 for deb in "$scratch"/debs/{moed,libmoed-dev}_*.deb; do dpkg-deb -x "$deb" "$scratch/root"; done
 diff <(cd "$prefix" && find . -type f | sort) <(cd "$scratch/root/usr" && find . -type f | sort)
+for package in moed libmoed-dev; do
+  licenses=$scratch/root/usr/share/doc/$package/licenses
+  grep -q 'Niels Lohmann' "$licenses/nlohmann-json3.txt" || die "$package lacks a licence"
+  if grep -q '\.cu"' build/compile_commands.json; then
+    grep -q NVIDIA "$licenses/cuda.txt" || die "$package lacks the licence of CUDA's runtime"
+  fi
+done
 depends=$(dpkg-deb -f "$scratch"/debs/moed_*.deb Depends)
 for library in libgrpc++ libprotobuf libabsl libhwy libspdlog; do
   [[ $depends == *"$library"* ]] || die "the package does not depend on $library: $depends"

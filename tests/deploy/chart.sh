@@ -73,7 +73,7 @@ start_cluster
 say "Eight GPUs, each with a client beside it"
 deploy --set replicas=8 --set-json 'sidecars=[{"name": "worker", "image": "worker", "securityContext":
   {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}}]'
-expect "what the sidecar mounts" "/run/moed /dev/shm" \
+expect "what the sidecar mounts" "/run/moed /dev/shm /etc/moed/tokens" \
   "$(field statefulset '.spec.template.spec.containers[1].volumeMounts[*].mountPath')"
 expect replicas 8 "$(field statefulset .spec.replicas)"
 expect GPUs 1 "$(container 'resources.limits.nvidia\.com/gpu')"
@@ -84,6 +84,22 @@ expect "the service's selector" "$labels" "$(field service .spec.selector)"
 expect "the budget's selector" "$labels" "$(field poddisruptionbudget .spec.selector.matchLabels)"
 refused NotFound kubectl get horizontalpodautoscaler moed
 
+say "The certificate and the token that the chart makes"
+from_secret() { kubectl get secret moed-client -o go-template="{{index .data \"$1\" | base64decode}}"; }
+from_secret ca.crt >made-ca.crt
+from_secret tokens >made-tokens
+port=$(free_port)
+deploy --set device=cpu,port="$port" # an upgrade, which must keep both
+run_pod
+info=("$root/build/moectl" info --server="127.0.0.1:$port" --tls-ca=made-ca.crt)
+"${info[@]}" --token-file=made-tokens | grep description
+refused Bearer "${info[@]}"
+for host in moed.moe.svc moed-0.moed.moe.svc moed-7.moed.moe.svc.cluster.local; do
+  openssl verify -CAfile made-ca.crt -verify_hostname $host pod/etc/moed/tls/tls.crt
+done
+kill $!
+wait $!
+
 say "Mutual TLS, tokens and autoscaling, on the CPU"
 # One self-signed certificate serves as the server's, the client's and the authority's.
 openssl req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=moed \
@@ -93,7 +109,8 @@ kubectl create secret tls server-tls --cert=tls.crt --key=tls.key
 kubectl create secret generic client-ca --from-file=ca.crt=tls.crt
 kubectl create secret generic tokens --from-file=tokens
 port=$(free_port)
-deploy --set device=cpu,autoscaling.enabled=true,port="$port",metrics.port="$(free_port)" \
+deploy --set device=cpu,autoscaling.enabled=true,port="$port" \
+  --set metrics.enabled=true,metrics.port="$(free_port)" \
   --set tls.secretName=server-tls,tls.clientCaSecretName=client-ca,tokens.secretName=tokens \
   --set 'extraArgs={--streams=3},nodeSelector.pool=moe,tolerations[0].operator=Exists'
 expect GPUs "" "$(container resources.limits)"
@@ -107,4 +124,4 @@ refused moectl "${info[@]}" --token-file=tokens
 
 say "Removing"
 helm uninstall moed
-expect "what is left" "" "$(kubectl get statefulset,service,pdb,hpa -o name)"
+expect "what is left" "" "$(kubectl get statefulset,service,pdb,hpa -o name)$(kubectl get secret -l app.kubernetes.io/name=moed -o name)"

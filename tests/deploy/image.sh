@@ -49,8 +49,9 @@ read -ra health_check < <(setting '{{range slice .Docker.Config.Healthcheck.Test
 expect "the user" 10001 "$("${in_container[@]}" id -u)"
 refused moectl "${in_container[@]}" "${health_check[@]}"
 # The entry point listens on every address, so it gets a network of its own, with loopback alone.
+refused --insecure unshare --net "${in_container[@]}" timeout 20 "${entry_point[@]}"
 unshare --net bash -c 'ip link set lo up && exec "$@"' - "${in_container[@]}" bash -ec "
-  ${entry_point[*]} &
+  ${entry_point[*]} --insecure &
   trap 'kill \$! 2>/dev/null || true' EXIT
   for _ in {1..100}; do ${health_check[*]} 2>/dev/null && break; sleep 0.1; done
   ${health_check[*]}

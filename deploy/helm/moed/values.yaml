@@ -27,18 +27,24 @@ model:
 
 port: 50051
 
+# true makes no certificate and no token, so that without the Secrets below every pod in the cluster
+# can call, in plain text.
+insecure: false
+
 tls:
-  # A kubernetes.io/tls Secret. Empty serves in plain text.
+  # A kubernetes.io/tls Secret. Empty makes a certificate, and puts its authority in NAME-client.
   secretName: ""
   # A Secret with the key ca.crt. Clients must then show a certificate that it signed.
   clientCaSecretName: ""
 
 tokens:
-  # A Secret with the key `tokens`: bearer tokens, one a line. Empty asks for none.
+  # A Secret with the key `tokens`: bearer tokens, one a line. Empty makes a token, and puts it in
+  # NAME-client, unless clients must show a certificate.
   secretName: ""
 
 metrics:
-  enabled: true
+  # Every pod in the cluster can read them, unless a NetworkPolicy says otherwise.
+  enabled: false
   port: 9464
   # Needs the Prometheus operator. Without it, the pods' prometheus.io annotations serve.
   podMonitor: false
@@ -56,7 +62,8 @@ resources:
     cpu: "4"
     memory: 4Gi
 
-# More containers for each pod. They get the server's socket, /run/moed/moed.sock, and its /dev/shm.
+# More containers for each pod. They get the server's socket, /run/moed/moed.sock, its /dev/shm,
+# and its tokens in /etc/moed/tokens/tokens.
 sidecars: []
 # The size of /dev/shm, which holds the sidecars' regions and the CPU device's exported buffers. What
 # is used of it counts as the pod's memory.

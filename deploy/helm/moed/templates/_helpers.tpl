@@ -24,8 +24,23 @@ exec:
 timeoutSeconds: 5
 {{- end }}
 
+{{/* Each is "true" or empty. */}}
+{{- define "moed.makesCertificate" -}}
+{{- if not (or .Values.insecure .Values.tls.secretName) }}true{{ end }}
+{{- end }}
+
+{{- define "moed.makesToken" -}}
+{{- if not (or .Values.insecure .Values.tokens.secretName .Values.tls.clientCaSecretName) }}true{{ end }}
+{{- end }}
+
 {{/* The Secrets that are in use, by the folder under /etc/moed where each is mounted. */}}
 {{- define "moed.secrets" -}}
+{{- if include "moed.makesCertificate" . }}
+tls: {{ include "moed.name" . }}-server
+{{- end }}
+{{- if include "moed.makesToken" . }}
+tokens: {{ include "moed.name" . }}-client
+{{- end }}
 {{- with .Values.tls.secretName }}
 tls: {{ quote . }}
 {{- end }}

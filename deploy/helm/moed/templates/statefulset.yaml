@@ -1,11 +1,14 @@
-{{- if and .Values.tls.clientCaSecretName (not .Values.tls.secretName) }}
-{{- fail "tls.clientCaSecretName needs tls.secretName" }}
+{{- $secrets := include "moed.secrets" . | fromYaml }}
+{{- if and .Values.tls.clientCaSecretName (not $secrets.tls) }}
+{{- fail "with insecure, tls.clientCaSecretName needs tls.secretName" }}
+{{- end }}
+{{- if and .Values.metrics.podMonitor (not .Values.metrics.enabled) }}
+{{- fail "metrics.podMonitor needs metrics.enabled" }}
 {{- end }}
 {{- $model := .Values.model }}
 {{- if and (or $model.path (toString $model.layers)) (not $model.claimName) }}
 {{- fail "model.path and model.layers need model.claimName" }}
 {{- end }}
-{{- $secrets := include "moed.secrets" . | fromYaml }}
 {{- $shared := list (dict "name" "socket" "mountPath" "/run/moed") (dict "name" "shared-memory" "mountPath" "/dev/shm") }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if eq .Values.device "cuda" }}
@@ -64,15 +67,19 @@ spec:
             - --log-format=json
             {{- if .Values.metrics.enabled }}
             - --metrics-listen=0.0.0.0:{{ .Values.metrics.port }}
+            - --insecure-metrics
             {{- end }}
-            {{- if .Values.tls.secretName }}
+            {{- if .Values.insecure }}
+            - --insecure
+            {{- end }}
+            {{- if $secrets.tls }}
             - --tls-cert=/etc/moed/tls/tls.crt
             - --tls-key=/etc/moed/tls/tls.key
             {{- end }}
             {{- if .Values.tls.clientCaSecretName }}
             - --tls-client-ca=/etc/moed/client-ca/ca.crt
             {{- end }}
-            {{- if .Values.tokens.secretName }}
+            {{- if $secrets.tokens }}
             - --token-file=/etc/moed/tokens/tokens
             {{- end }}
             {{- range .Values.extraArgs }}
@@ -111,6 +118,9 @@ spec:
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/moed/{{ $folder }}, readOnly: true}
             {{- end }}
+        {{- if $secrets.tokens }}
+        {{- $shared = append $shared (dict "name" "tokens" "mountPath" "/etc/moed/tokens" "readOnly" true) }}
+        {{- end }}
         {{- range .Values.sidecars }}
         - {{ set (deepCopy .) "volumeMounts" (concat $shared (.volumeMounts | default list)) | toJson }}
         {{- end }}
