@@ -43,7 +43,7 @@ absl::Status SumTwoRows(Device& device) {
 
 absl::Status ProveKernels(Device& device) {
   const absl::Status status = SumTwoRows(device);
-  if (status.ok()) return status;
+  if (status.ok()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       device.info().description, " cannot run this build's kernels (", status.message(),
       "); check that it was built with this GPU in MOED_CUDA_ARCHITECTURES"));

@@ -56,7 +56,7 @@ class ReloadedTlsCredentials final : public grpc::ServerCredentials {
 
  private:
   int AddPortToServer(const std::string& address, grpc_server* server) override {
-    const auto request = access_.secrets()->tls->client_roots.empty()
+    const auto request = access_.secrets()->tls.client_roots.empty()
                              ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
                              : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
     grpc_server_credentials* const credentials = grpc_ssl_server_credentials_create_with_options(
@@ -73,7 +73,7 @@ class ReloadedTlsCredentials final : public grpc::ServerCredentials {
     std::shared_ptr<const Secrets> secrets = self.access_.secrets();
     if (secrets == self.in_use_) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     self.in_use_ = std::move(secrets);
-    const TlsIdentity& tls = *self.in_use_->tls;
+    const TlsIdentity& tls = self.in_use_->tls;
     const grpc_ssl_pem_key_cert_pair pair{tls.key.c_str(), tls.chain.c_str()};
     // gRPC 1.51 asserts that there are roots, even where it asks clients for no certificate.
     const std::string& roots = tls.client_roots.empty() ? tls.chain : tls.client_roots;
@@ -125,7 +125,7 @@ std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits,
 }
 
 std::shared_ptr<grpc::ServerCredentials> TcpCredentials(const Access& access) {
-  if (!access.secrets()->tls.has_value()) return grpc::InsecureServerCredentials();
+  if (access.secrets()->tls.chain.empty()) return grpc::InsecureServerCredentials();
   return std::make_shared<ReloadedTlsCredentials>(access);
 }
 

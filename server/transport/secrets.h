@@ -1,7 +1,6 @@
 // The files that protect a server: its certificates and its tokens.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,7 +27,7 @@ struct TlsIdentity {
 };
 
 struct Secrets {
-  std::optional<TlsIdentity> tls;
+  TlsIdentity tls;  // empty without TLS
   std::vector<std::string> tokens;
 };
 

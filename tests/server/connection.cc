@@ -67,6 +67,10 @@ Connection::Connection(const std::string& address, ConnectionOptions options)
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // a socket of its own
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, options_.fixed_window ? 0 : 1);
+  if (options_.pings_often) {
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 800);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
   channel_ = grpc::CreateCustomChannel(
       address,
       options_.roots.empty()

@@ -21,6 +21,7 @@ struct ConnectionOptions {
   std::string key;
   std::map<std::string, std::string> headers;
   bool fixed_window = false;  // gRPC then takes little of a response that nobody reads
+  bool pings_often = false;
 };
 
 // A gRPC connection that calls methods by name, which keeps gRPC's headers out of the tests.

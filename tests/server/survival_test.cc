@@ -9,6 +9,7 @@
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/connections.h"
 #include "moed/server/transport/health.pb.h"
+#include "moed/server/transport/memory_watch.h"
 #include "moed/server/transport/public_call.h"
 #include "moed/server/transport/sockets.h"
 #include "moed/tests/server/fixture.h"
@@ -98,6 +99,15 @@ TEST_P(Crowds, AConnectionWithACallIsKnownOverIpv6Too) {
   EXPECT_TRUE(Echoes(stream));
 }
 
+TEST_P(Crowds, AClientMayPingDuringASilentCall) {
+  const Connection client(address(), {.pings_often = true});
+  Exchange stream(client);
+  ASSERT_TRUE(Echoes(stream));
+  // A server that minds ends the connection at the fourth ping.
+  std::this_thread::sleep_for(std::chrono::seconds(4));
+  EXPECT_TRUE(Echoes(stream));
+}
+
 MOED_TEST_ON(Crowds, "cpu");
 
 TEST(Shortages, IdleConnectionsGiveWayWhenDescriptorsRunOut) {
@@ -120,6 +130,21 @@ TEST(Shortages, AnUploadThatTheHostCannotHoldFailsAlone) {
   EXPECT_EQ(client.CallRaw("/moed.v1.Moe/Quantize", std::string(500 << 20, 0)).status().code(),
             StatusCode::kResourceExhausted);
   EXPECT_OK(SendAndCheck(Connection(moed.Address()), RouteCase(1, 1)));
+}
+
+TEST(Shortages, ArrivingUploadsGetLittleMoreThanTheHostLimit) {
+  std::atomic<uint64_t> quota = 0;
+  const server::MemoryWatch watch(256 << 20, [&](uint64_t bytes) { quota = bytes; });
+  EXPECT_TRUE(Eventually([&] { return quota == 320 << 20; })) << quota;
+}
+
+TEST(Shortages, ALargeMessageForHealthIsRefusedWhileItArrives) {
+  // If all of it arrived, gRPC would refuse it with words of its own.
+  Moed moed({"--device=cpu", kAnyPort, "--max-message-bytes=1MiB"});
+  EXPECT_TRUE(Fails(Connection(moed.Address())
+                        .CallRaw("/grpc.health.v1.Health/Check", std::string(400 << 20, 0))
+                        .status(),
+                    StatusCode::kResourceExhausted, "request: health and reflection"));
 }
 
 TEST(Shortages, ASocketCountsTheBytesThatArrive) {
