@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "moed/kernels/experts/hopper/project.h"
 #include "moed/kernels/experts/project_kernel.cuh"
 
 namespace moed::internal {
@@ -32,13 +33,10 @@ void Project(const ProjectStage& stage, CudaQueue& queue) {
   const int64_t mean = input_rows / std::min(stage.matrices.experts, stage.rows);
   // The most input rows in a tile that leave a block for each SM of a large GPU.
   const int64_t filling = input_rows * CeilDiv(stage.matrices.outputs, 128) / 128;
-  int choice = mean <= 12 || filling < 32    ? 0
-               : mean <= 24 || filling < 64  ? 1
-               : mean <= 56 || filling < 128 ? 2
-                                             : 3;
-  if (choice == 0) return LaunchProject<Few>(stage, queue);
-  if (choice == 1) return LaunchProject<Some>(stage, queue);
-  if (choice == 2) return LaunchProject<Many>(stage, queue);
+  // Measured on the H200.
+  if (mean <= 12 || filling < 32) return LaunchProject<Few>(stage, queue);
+  if (mean <= 24 || filling < 64) return LaunchProject<Some>(stage, queue);
+  if (mean <= 96 || filling < 128) return LaunchProject<Many>(stage, queue);
   LaunchProject<Most>(stage, queue);
 }
 
@@ -50,6 +48,7 @@ void RunOnCuda(const SplitStage& stage, CudaQueue& queue) {
 }
 
 void RunOnCuda(const ProjectStage& stage, CudaQueue& queue) {
+  if (TryProjectOnHopper(stage, queue)) return;
   switch (stage.matrices.dtype) {
     case DType::kBF16:
       return Project<Bf16Weights>(stage, queue);

@@ -1,8 +1,8 @@
-// The grouped GEMM. Every sum is one chain of tensor-core instructions along its row, the same in
-// every tiling, so a token's bits do not depend on its batch.
+// The grouped GEMM for any GPU, shape and alignment, with a block for each tile. Every sum is one
+// chain of tensor-core instructions along its row, the same in every tiling, so a token's bits do
+// not depend on its batch.
 #pragma once
 
-#include "moed/kernels/core/cuda/divisor.cuh"
 #include "moed/kernels/experts/activation.h"
 #include "moed/kernels/experts/tile_loads.cuh"
 
@@ -22,8 +22,6 @@ union TileMemory {
   alignas(16) float sums[Shape::kInputRows][Shape::kOutputs + 4];
 };
 
-// A sum does not care which of a step's 32 values the instruction takes for which of its own, if
-// weights and inputs agree. So a lane holds eight consecutive values, which is one load.
 __device__ __forceinline__ void MultiplyAdd(const Pairs& upper, const Pairs& lower,
                                             const Pairs& inputs, int word, float (&sums)[4]) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
@@ -47,17 +45,16 @@ class WarpSums {
       Pairs values[kAcross];
 #pragma unroll
       for (int n = 0; n < kAcross; ++n) {
-        const int row = Shape::WarpInputRow() + 8 * n + Lane() / 4;
-        values[n] = Format::Arrange(LoadPairs(inputs.LanePart(row, step)));
+        values[n] = LoadPairs(inputs.QuadRow(Shape::WarpInputRow() + 8 * n), step);
       }
 #pragma unroll
       for (int m = 0; m < kDown; ++m) {
         Pairs terms[2][Format::kTerms];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const int row = Shape::WarpOutput() + 16 * m + 8 * half + Lane() / 4;
-          Format::Decode(weights.LanePart(row, step), Format::kScaled ? scales[step][row] : 0,
-                         terms[half]);
+          const int first = Shape::WarpOutput() + 16 * m + 8 * half;
+          const uint32_t scale = Format::kScaled ? scales[step][first + Lane() / 4] : 0;
+          Format::Decode(weights.QuadRow(first), step, scale, terms[half]);
         }
         AddTerms(terms[0], terms[1], values, sums_[m]);
       }
@@ -179,7 +176,8 @@ __device__ __forceinline__ void StoreColumns(const ProjectStage& stage, int row,
 
 // `sums` has a row of `pitch` floats for each input row.
 __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile& tile,
-                                           const float* sums, int pitch, int columns) {
+                                           const float* sums, int pitch, int columns,
+                                           float sum_scale) {
   const int row_threads = columns / kColumnsPerThread;
   const int index = threadIdx.x % row_threads * kColumnsPerThread;
   const int column = tile.first_column + index;
@@ -204,7 +202,7 @@ __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile
   for (int row = threadIdx.x / row_threads; row < tile.rows; row += blockDim.x / row_threads) {
     const auto firsts = load(row, index);
     const auto ups = stage.gated() ? load(row, index + columns) : firsts;
-    const float weight = stage.InputWeight(tile.first_row + row);
+    const float weight = sum_scale * stage.InputWeight(tile.first_row + row);
     float values[kColumnsPerThread];
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
@@ -215,11 +213,8 @@ __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile
   }
 }
 
-// Consecutive blocks take up to kBandGroups groups of rows through the same columns, and then move
-// on to the next columns. So the blocks that run together share weights and tokens in the L2 cache.
 struct BlockOrder {
-  static constexpr int kBandGroups = 8;
-
+  Divisor group_rows;
   Divisor band_groups;
   Divisor band_blocks;
 };
@@ -227,7 +222,7 @@ struct BlockOrder {
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 2)
     ProjectKernel(const __grid_constant__ ProjectStage stage, BlockOrder order) {
-  extern __shared__ uint4 tile_memory[];
+  extern __shared__ __align__(128) uint8_t tile_memory[];
   auto& memory = *reinterpret_cast<TileMemory<Shape>*>(tile_memory);
   const uint32_t band = order.band_blocks.Quotient(blockIdx.x);
   const uint32_t within = blockIdx.x - band * order.band_blocks.value();
@@ -237,26 +232,24 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
   const int planes = PlanesOf(stage);
   AwaitPreviousKernel();
 
-  const Tile tile{planes == 1 ? FindGroup(stage, Shape::kInputRows, group)
-                              : FindGroup(stage, Shape::kInputRows / Operand::kPlanes, group),
+  const Tile tile{FindGroup(stage, order.group_rows, group),
                   static_cast<int>(column_tile) * columns, planes};
   if (tile.rows == 0) return;
   MultiplyTile(stage, tile, memory);
-  FinishTile(stage, tile, memory.sums[0], Shape::kOutputs + 4, columns);
+  FinishTile(stage, tile, memory.sums[0], Shape::kOutputs + 4, columns, Shape::Format::kSumScale);
 }
 
 template <class Shape>
 void LaunchProject(const ProjectStage& stage, CudaQueue& queue) {
   static_assert(sizeof(TileMemory<Shape>) <= kSharedBytesEverywhere);
   const int64_t size = Shape::kInputRows / PlanesOf(stage);
-  const int64_t most_groups =
-      (stage.rows + std::min(stage.matrices.experts, stage.rows) * (size - 1)) / size;
-  const int64_t band_groups = std::min<int64_t>(most_groups, BlockOrder::kBandGroups);
+  const int64_t most_groups = MostGroups(stage, size);
+  const int64_t band_groups = std::min<int64_t>(most_groups, kBandGroups);
   const int64_t column_tiles = CeilDiv(stage.width(), TileColumns<Shape::kOutputs>(stage));
   Launch(queue, ProjectKernel<Shape>,
          {RoundUp(most_groups, band_groups) * column_tiles, Shape::kThreads,
           sizeof(TileMemory<Shape>)},
-         stage, {Divisor(band_groups), Divisor(band_groups * column_tiles)});
+         stage, {Divisor(size), Divisor(band_groups), Divisor(band_groups * column_tiles)});
 }
 
 }  // namespace moed::internal

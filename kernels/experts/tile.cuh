@@ -2,6 +2,9 @@
 // tokens are on the short side of the tensor cores' 16 by 8, so a few of them waste little.
 #pragma once
 
+#include <algorithm>
+
+#include "moed/kernels/core/cuda/divisor.cuh"
 #include "moed/kernels/core/cuda/warp.cuh"
 #include "moed/kernels/experts/weight_formats.cuh"
 
@@ -51,9 +54,12 @@ __device__ __forceinline__ int OutputAt(const ProjectStage& stage, const Tile& t
   return column < stage.width() ? stage.OutputOf(column, half) : -1;
 }
 
-// Cuts each expert's rows into groups of `size`, and finds group number `wanted`. It has no rows if
-// there are not that many. A whole warp must call this.
-__device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, int size, int wanted) {
+// Cuts each expert's rows into groups of `group_rows`, and finds group number `wanted`. If there
+// are not that many, it has no rows, and `first_row` says how far `wanted` is past their number. A
+// whole warp must call this.
+__device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, const Divisor& group_rows,
+                                              int wanted) {
+  const int size = group_rows.value();
   constexpr int kLaneExperts = 4;
   const int experts = stage.matrices.experts;
   for (int first = 0; first < experts; first += kLaneExperts * kWarpSize) {
@@ -65,7 +71,7 @@ __device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, int siz
     int own = 0;
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      counts[i] = CeilDiv<uint32_t>(starts[i + 1] - starts[i], size);
+      counts[i] = group_rows.Quotient(starts[i + 1] - starts[i] + group_rows.value() - 1);
       own += counts[i];
     }
     int through = own;
@@ -93,7 +99,16 @@ __device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, int siz
     return {FromLane(group.expert, lane), FromLane(group.first_row, lane),
             FromLane(group.rows, lane)};
   }
-  return {};
+  return {.first_row = wanted};
 }
+
+// The most groups of `size` that a stage can have.
+inline int64_t MostGroups(const ProjectStage& stage, int64_t size) {
+  return (stage.rows + std::min(stage.matrices.experts, stage.rows) * (size - 1)) / size;
+}
+
+// Tiles are taken in bands of this many groups: each group through the same columns, and then on to
+// the next columns. So the tiles that run together share weights and tokens in the L2 cache.
+constexpr int kBandGroups = 8;
 
 }  // namespace moed::internal

@@ -11,26 +11,32 @@
 
 namespace moed::internal {
 
-constexpr int kChunkBytes = 16;
+// Where a byte of a row lies when each row's chunks are permuted by its number, so that a column of
+// chunks covers all banks. Hopper's copy engine and tensor cores know the same layout.
+template <int kRowBytes>
+__device__ __forceinline__ uint32_t Swizzled(uint32_t row, uint32_t byte) {
+  constexpr int kTwists = std::min(kRowBytes / kChunkBytes, 8);
+  return row * kRowBytes + (byte ^ row / (8 / kTwists) % kTwists * kChunkBytes);
+}
 
-// One stage of kRows rows, step by step. The spare row in each step puts a row's steps in different
-// banks.
+// One stage of kRows rows.
 template <int kRowCount, int kBits, int kSteps>
 struct StagedRows {
   static constexpr int kRows = kRowCount;
-  static constexpr int kStepBytes = kStepInputs * kBits / 8;
-  static constexpr int kRowBytes = kSteps * kStepBytes;
+  static constexpr int kRowBytes = kSteps * kStepInputs * kBits / 8;
   static constexpr int kRowChunks = kRowBytes / kChunkBytes;
 
   __device__ __forceinline__ uint8_t* At(int row, int byte) {
-    return &bytes[byte / kStepBytes][row][byte % kStepBytes];
+    return bytes + Swizzled<kRowBytes>(row, byte);
   }
-  // The eight values of a step that this lane gives the tensor cores.
-  __device__ __forceinline__ const void* LanePart(int row, int step) const {
-    return &bytes[step][row][Lane() % 4 * (kStepBytes / 4)];
+  // The row of this lane's quad, of the eight from `first` on.
+  __device__ __forceinline__ auto QuadRow(int first) const {
+    return [rows = bytes + first * kRowBytes](uint32_t byte) {
+      return rows + Swizzled<kRowBytes>(Lane() / 4, byte);
+    };
   }
 
-  alignas(kChunkBytes) uint8_t bytes[kSteps][kRows + 1][kStepBytes];
+  alignas(128) uint8_t bytes[kRows * kRowBytes];
 };
 
 // Reads `bytes` of the chunk, and fills the rest with zeros.
@@ -172,7 +178,8 @@ class ScaleCopier {
       for (int i = 0; i < kOwnSteps; ++i) {
         const int step = stage * Shape::kSteps + FirstStep() + i;
         const bool inside = output_ >= 0 && step * kStepInputs < matrices_.inputs;
-        stored_[i] = inside ? Format::LoadScale(matrices_, expert_, output_, step) : 0;
+        stored_[i] =
+            inside ? Format::Scales(matrices_, expert_, output_)[step / Format::kScaleSteps] : 0;
       }
     }
   }

@@ -1,26 +1,30 @@
-// Each weight format as a decoder of eight consecutive values of a row into BF16 pairs. A format
-// has:
+// Each weight format as a decoder into the BF16 pairs that tensor cores take. A step is 32 values
+// of a row. Of each eight, lane t of a quad takes values 2 t and 2 t + 1. A format has:
 //
-//   kBits                       of one stored value
-//   kTerms                      how many BF16 values add up to a weight
-//   kScaled                     whether each 32 values of a row have a scale
-//   LoadScale(m, e, out, step)  that scale as it is stored
-//   ScalePair(stored)           that scale as two equal BF16 values
-//   Decode(bytes, scale, to)    fills to[kTerms]
-//   Arrange(values)             puts eight BF16 inputs in the order in which Decode gives weights
+//   kBits                         of one stored value
+//   kTerms                        how many BF16 values add up to a weight
+//   kSumScale                     what the sums must be multiplied by
+//   Decode(row, step, scale, to)  fills to[kTerms]; row(byte) points into a 16-byte chunk
+//   kScaled                       whether it also has the following
+//   Scales(matrices, e, output)   a row's scales as they are stored, one for each kScaleSteps
+//   ScalePair(stored)             a scale as Decode takes it
 #pragma once
 
 #include <cuda_bf16.h>
 
+#include "moed/kernels/core/cuda/warp.cuh"
 #include "moed/kernels/experts/project_stages.h"
 
 namespace moed::internal {
 
 constexpr int kStepInputs = 32;
+constexpr int kChunkBytes = 16;
 
 struct Pairs {
   uint32_t words[4];
 };
+
+__device__ __forceinline__ int QuadLane() { return threadIdx.x % 4; }
 
 __device__ __forceinline__ uint32_t Bf16Pair(float low, float high) {
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
@@ -37,28 +41,36 @@ __device__ __forceinline__ void SplitPair(float low, float high, uint32_t& neare
   rest = Bf16Pair(low - Bf16ToFloat(nearest), high - __uint_as_float(nearest & 0xFFFF0000U));
 }
 
-__device__ __forceinline__ Pairs LoadPairs(const void* bytes) {
-  return BitCast<Pairs>(*static_cast<const uint4*>(bytes));
+template <class Row>
+__device__ __forceinline__ Pairs LoadPairs(const Row& row, int step) {
+  Pairs pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    pairs.words[i] =
+        reinterpret_cast<const uint32_t*>(row((4 * step + i) * kChunkBytes))[QuadLane()];
+  }
+  return pairs;
 }
 
-struct PlainFormat {
-  static constexpr int kTerms = 1;
+template <int kValueBits, int kValueTerms>
+struct UnscaledWeights {
+  static constexpr int kBits = kValueBits;
+  static constexpr int kTerms = kValueTerms;
+  static constexpr float kSumScale = 1;
   static constexpr bool kScaled = false;
-  static __device__ __forceinline__ Pairs Arrange(Pairs values) { return values; }
 };
 
-struct Bf16Weights : PlainFormat {
-  static constexpr int kBits = 16;
-  static __device__ __forceinline__ void Decode(const void* bytes, uint32_t /*scale*/, Pairs* to) {
-    to[0] = LoadPairs(bytes);
+struct Bf16Weights : UnscaledWeights<16, 1> {
+  template <class Row>
+  static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t, Pairs* to) {
+    to[0] = LoadPairs(row, step);
   }
 };
 
-struct F16Weights : PlainFormat {
-  static constexpr int kBits = 16;
-  static constexpr int kTerms = 2;
-  static __device__ __forceinline__ void Decode(const void* bytes, uint32_t /*scale*/, Pairs* to) {
-    const Pairs halves = LoadPairs(bytes);
+struct F16Weights : UnscaledWeights<16, 2> {
+  template <class Row>
+  static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t, Pairs* to) {
+    const Pairs halves = LoadPairs(row, step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       SplitPair(F16ToFloat(halves.words[i]), F16ToFloat(halves.words[i] >> 16), to[0].words[i],
@@ -67,82 +79,86 @@ struct F16Weights : PlainFormat {
   }
 };
 
-struct F32Weights : PlainFormat {
-  static constexpr int kBits = 32;
-  static constexpr int kTerms = 2;
-  static __device__ __forceinline__ void Decode(const void* bytes, uint32_t /*scale*/, Pairs* to) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float4 values = static_cast<const float4*>(bytes)[i];
-      SplitPair(values.x, values.y, to[0].words[2 * i], to[1].words[2 * i]);
-      SplitPair(values.z, values.w, to[0].words[2 * i + 1], to[1].words[2 * i + 1]);
-    }
-  }
-};
-
-// An E4M3 code shifted into a BF16 is the value over 2^120. The scale and the scaled weight are
-// rounded to BF16.
-struct Fp8Weights : PlainFormat {
-  static constexpr int kBits = 8;
-  static constexpr bool kScaled = true;
-
-  static __device__ __forceinline__ uint32_t LoadScale(const Matrices& matrices, int expert,
-                                                       int output, int step) {
-    const int64_t row = matrices.Fp8ScaleRow(expert, output);
-    return static_cast<const uint32_t*>(matrices.scales)[row * CeilDiv(matrices.inputs, kFp8Block) +
-                                                         step / (kFp8Block / kStepInputs)];
-  }
-  static __device__ __forceinline__ uint32_t ScalePair(uint32_t stored) {
-    return Bf16Pair(__uint_as_float(stored), __uint_as_float(stored));
-  }
-
-  static __device__ __forceinline__ void Decode(const void* bytes, uint32_t scale, Pairs* to) {
-    constexpr uint32_t kTwoTo120 = 0x7B807B80;
-    const uint2 codes = *static_cast<const uint2*>(bytes);
+struct F32Weights : UnscaledWeights<32, 2> {
+  template <class Row>
+  static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t, Pairs* to) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t top = __byte_perm(i < 2 ? codes.x : codes.y, 0, i % 2 == 0 ? 0x1404 : 0x3424);
-      const uint32_t small = (top >> 4 & 0x07F007F0) | (top & 0x80008000);
-      to[0].words[i] = MultiplyPairs(MultiplyPairs(small, kTwoTo120), scale);
+      const float2 values =
+          *reinterpret_cast<const float2*>(row((4 * step + i) * 32 + 8 * QuadLane()));
+      SplitPair(values.x, values.y, to[0].words[i], to[1].words[i]);
     }
   }
 };
 
-// An E2M1 code shifted into a BF16 is the value over 2^126. A pair is made of codes i and i + 4,
-// which are 16 bits apart already.
-struct Mxfp4Weights {
-  static constexpr int kBits = 4;
+// A narrow code shifted into a BF16 is its value over a huge power of two. The scale makes up for
+// all of that power but kSumScale, which keeps the scale itself in range: weights from 2^-94 to
+// 2^33 come out whole.
+template <int kValueBits>
+struct ScaledWeights {
+  static constexpr int kBits = kValueBits;
   static constexpr int kTerms = 1;
+  static constexpr float kSumScale = 0x1p32F;
   static constexpr bool kScaled = true;
-  static_assert(kMxfp4Block == kStepInputs);
+};
 
-  static __device__ __forceinline__ uint32_t LoadScale(const Matrices& matrices, int expert,
-                                                       int output, int step) {
-    const int64_t row = int64_t{expert} * matrices.outputs + output;
-    return static_cast<const uint8_t*>(
-        matrices.scales)[row * (matrices.inputs / kMxfp4Block) + step];
+// The shifted code is the value over 2^120. The scale and the scaled weight are rounded to BF16.
+struct Fp8Weights : ScaledWeights<8> {
+  static __device__ __forceinline__ const uint32_t* Scales(const Matrices& matrices, int expert,
+                                                           int output) {
+    return static_cast<const uint32_t*>(matrices.scales) +
+           matrices.Fp8ScaleRow(expert, output) * CeilDiv(matrices.inputs, kFp8Block);
   }
+  static constexpr int kScaleSteps = kFp8Block / kStepInputs;
+
   static __device__ __forceinline__ uint32_t ScalePair(uint32_t stored) {
-    constexpr uint32_t kTwoToMinus127 = 0x00400040;
-    return max(stored * 0x00800080, kTwoToMinus127);
+    const float scale = __uint_as_float(stored) * (0x1p120F / kSumScale);
+    return Bf16Pair(scale, scale);
   }
 
-  static __device__ __forceinline__ void Decode(const void* bytes, uint32_t scale, Pairs* to) {
-    constexpr uint32_t kTwoTo126 = 0x7E807E80;
-    const uint32_t codes = *static_cast<const uint32_t*>(bytes);
+  template <class Row>
+  static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t scale,
+                                                Pairs* to) {
+    // Takes two of eight bytes, and extends the sign of each to 16 bits.
+    const uint32_t selector = 0x9180 + QuadLane() * 0x2222;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // The product has each code at bit 6, for its magnitude, and at bit 12, for its sign.
-      const uint32_t nibbles = codes >> (i / 2 * 8) & (i % 2 == 0 ? 0x000F000F : 0x00F000F0);
-      const uint32_t small = nibbles * (i % 2 == 0 ? 0x1040 : 0x104) & 0x81C081C0;
-      to[0].words[i] = MultiplyPairs(MultiplyPairs(small, kTwoTo126), scale);
+      const uint4 codes = *reinterpret_cast<const uint4*>(row((2 * step + i / 2) * kChunkBytes));
+      uint32_t wide = 0;
+      asm("prmt.b32 %0, %1, %2, %3;"
+          : "=r"(wide)
+          : "r"(i % 2 == 0 ? codes.x : codes.z), "r"(i % 2 == 0 ? codes.y : codes.w),
+            "r"(selector));
+      to[0].words[i] = MultiplyPairs(wide << 4 & 0x87F087F0, scale);
     }
   }
+};
 
-  static __device__ __forceinline__ Pairs Arrange(Pairs values) {
-    const uint32_t* words = values.words;
-    return {{__byte_perm(words[0], words[2], 0x5410), __byte_perm(words[0], words[2], 0x7632),
-             __byte_perm(words[1], words[3], 0x5410), __byte_perm(words[1], words[3], 0x7632)}};
+// The shifted code is the value over 2^126.
+struct Mxfp4Weights : ScaledWeights<4> {
+  static __device__ __forceinline__ const uint8_t* Scales(const Matrices& matrices, int expert,
+                                                          int output) {
+    return static_cast<const uint8_t*>(matrices.scales) +
+           (int64_t{expert} * matrices.outputs + output) * (matrices.inputs / kMxfp4Block);
+  }
+  static constexpr int kScaleSteps = kMxfp4Block / kStepInputs;
+
+  static __device__ __forceinline__ uint32_t ScalePair(uint32_t stored) {
+    constexpr uint32_t kExponentGain = 126 - 32;
+    return min(stored + kExponentGain, 255U) * 0x00800080;
+  }
+
+  template <class Row>
+  static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t scale,
+                                                Pairs* to) {
+    const auto codes = BitCast<Pairs>(*reinterpret_cast<const uint4*>(row(step * kChunkBytes)));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // The products put the two codes' magnitudes at bits 6 and 22, and their signs at 15 and 31.
+      const uint32_t both = __byte_perm(codes.words[i], 0, 0x4440 + QuadLane());
+      const uint32_t small = (both * 0x40040 & 0x01C001C0) | (both * 0x1001000 & 0x80008000);
+      to[0].words[i] = MultiplyPairs(small, scale);
+    }
   }
 };
 

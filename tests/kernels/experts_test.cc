@@ -97,7 +97,7 @@ TEST_P(ExpertsTest, AnExpertMayHaveMoreRowsThanThereAreTokens) {
   EXPECT_TRUE(Matches(call));
 }
 
-// On the GPU these batches take each of the tilings in turn, from the largest.
+// On a GPU these batches take tilings of several sizes in turn, from the largest.
 TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
   Random random(4);
   for (const DType format : kWeightFormats) {
@@ -114,6 +114,30 @@ TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
       }
       EXPECT_TRUE(Matches(call));
     }
+  }
+}
+
+// On Hopper, tensors that are not aligned to 16 bytes take the kernel that other GPUs use.
+TEST_P(ExpertsTest, TheBitsDoNotDependOnWhereTheTensorsLie) {
+  ForRounds(100, [&](Random& random) {
+    const Case<Experts> call = RandomExpertsCall(random);
+    return reference::Compare(Get(call).out,
+                              Get(call, {.misaligned = true, .seed = random.Bits()}).out);
+  });
+}
+
+// Hopper's ring of stages goes round several times in a tile, and a block takes several tiles.
+TEST_P(ExpertsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
+  Random random(9);
+  const int tokens = GetParam() == DeviceKind::kCpu ? 40 : 1500;
+  for (const DType format : {DType::kBF16, DType::kF8E4M3, DType::kU8}) {
+    Case<Experts> call =
+        MakeExperts(random, format, DType::kBF16, {tokens, 2, 12, 1696, 96}, {}, Load::kSkewed);
+    const HostTensor whole = Get(call)["x"];
+    EXPECT_TRUE(Get(call, {.misaligned = true, .seed = 1})["x"] == whole) << NameOf(format);
+    KeepTokens(call.in, tokens - 3, 3);
+    EXPECT_TRUE(Matches(call));
+    EXPECT_TRUE(Get(call)["x"] == whole.Rows(tokens - 3, 3)) << NameOf(format);
   }
 }
 

@@ -7,15 +7,7 @@ namespace {
 
 constexpr size_t kSharedBytesWithoutOptIn = 47 << 10;  // leaves room for a kernel's static share
 
-// Of the current device; 0 where there is none.
-int MajorCapability() {
-  int device = 0;
-  int major = 0;
-  if (cudaGetDevice(&device) == cudaSuccess) {
-    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-  }
-  return major;
-}
+int MajorCapability() { return DeviceAttribute(cudaDevAttrComputeCapabilityMajor); }
 
 // A kernel is kept to fewer blocks by shared memory that it does not use.
 size_t SharedBytes(const Grid& grid) {
@@ -29,9 +21,11 @@ cudaError_t TryLaunch(const CudaQueue& queue, const void* kernel, const Grid& gr
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   const size_t shared_bytes = RoundUp(SharedBytes(grid), 2) + (queue.signalled ? 1 : 0);
   if (shared_bytes > kSharedBytesWithoutOptIn) {
-    // Always the same value, so that threads cannot lower it under each other.
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesEverywhere + 1);
+    // A kernel always gets the same value, so that threads cannot lower it under each other.
+    const int most =
+        grid.shared_bytes > kSharedBytesEverywhere ? kSharedBytesOnHopper : kSharedBytesEverywhere;
+    const cudaError_t error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most + 1);
     if (error != cudaSuccess) return error;
   }
   cudaLaunchAttribute overlap{};
@@ -54,6 +48,13 @@ __global__ void FillKernel(int32_t* words, int64_t count, int32_t value) {
 __global__ void FenceKernel() { AwaitPreviousKernel(); }
 
 }  // namespace
+
+int DeviceAttribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  if (cudaGetDevice(&device) == cudaSuccess) cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
 
 void LaunchUntyped(CudaQueue& queue, const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks == 0 || queue.error != nullptr) return;

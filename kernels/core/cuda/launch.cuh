@@ -10,6 +10,10 @@ namespace moed::internal {
 
 // The dynamic shared memory that a block can have on every supported GPU.
 constexpr int kSharedBytesEverywhere = 98 << 10;
+constexpr int kSharedBytesOnHopper = (227 << 10) - 16;
+
+// Of the current device; 0 where there is none.
+int DeviceAttribute(cudaDeviceAttr attribute);
 
 struct Grid {
   int64_t blocks = 1;
