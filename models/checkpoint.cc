@@ -1,5 +1,6 @@
 #include "moed/models/checkpoint.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <utility>
@@ -160,6 +161,24 @@ absl::Status Checkpoint::Read(std::span<const CheckpointLayer> layers, const Lay
   MOED_RETURN_IF_ERROR(RunCopies(copies, sink, threads));
   for (const File& file : contents_->index.files()) MOED_RETURN_IF_ERROR(file.CheckUnchanged());
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<float>> Checkpoint::ReadScoreBias(int layer) const {
+  LayerBuilder builder(contents_->index, folder());
+  MOED_ASSIGN_OR_RETURN(const CheckpointLayer planned, contents_->PlanLayer(layer, builder));
+  const Tensor& place = planned.offsets.score_bias;
+  if (!place) return Invalid(folder(), ": moed reads no router's bias for layer ", layer);
+  const auto start = reinterpret_cast<size_t>(place.data);
+  std::vector<internal::MatrixCopy> copies = std::move(builder).SortedCopies();
+  std::erase_if(copies, [&](const internal::MatrixCopy& copy) { return copy.to != start; });
+  std::vector<float> bias(place.shape.elements());
+  const auto write = [&](size_t /*position*/, size_t offset, std::span<const std::byte> bytes) {
+    std::ranges::copy(bytes,
+                      std::as_writable_bytes(std::span(bias)).subspan(offset - start).begin());
+    return absl::OkStatus();
+  };
+  MOED_RETURN_IF_ERROR(RunCopies(std::span(&copies, 1), {.write = write}, /*threads=*/1));
+  return bias;
 }
 
 }  // namespace moed

@@ -72,6 +72,8 @@ class Checkpoint {
   // that was cut or changed since Open is DATA_LOSS.
   absl::Status Read(std::span<const CheckpointLayer> layers, const LayerSink& sink,
                     int threads) const;
+  // Reads only what Route takes as `bias` for this layer. It is an error if there is none.
+  absl::StatusOr<std::vector<float>> ReadScoreBias(int layer) const;
 
  private:
   struct Contents;

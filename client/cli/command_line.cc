@@ -20,18 +20,19 @@ constexpr Command kCommands[] = {
     {"dispatch", Action::kOp, "Dispatch", "route, plan, permute and optionally quantize"},
     {"sort-chunks", Action::kOp, "SortChunks", "reorder runs of rows"},
     {"info", Action::kPrint, "GetInfo", "print the server's device, model, limits and counters"},
-    {"load", Action::kPrint, "GetLoad", "print the running counts of choices per expert"},
+    {"load", Action::kPrint, "GetLoad", "print the counts of choices per expert, over all servers"},
     {"health", Action::kHealth, nullptr, "exit with 0 if the server is SERVING"},
     {"bench", Action::kBench, nullptr, "time calls beside a bare gRPC echo of the same size"},
 };
 
 constexpr char kFlags[] = R"(
 Flags:
-  --server=ADDR    HOST:PORT or unix:PATH (default 127.0.0.1:50051); several, with commas between
+  --server=ADDR    HOST:PORT or a socket's path (default 127.0.0.1:50051); several, with commas
   --in=FILE        a safetensors file with tensors named as the request's fields; may repeat,
                    and the later file wins
   --out=FILE       the safetensors file to write the response's tensors to
-  --model=FILE     a Hugging Face config.json, which sets router and layout.num_experts
+  --model=FILE     a Hugging Face config.json, which sets router and layout.num_experts; or its
+                   checkpoint's folder, which with --layer also gives the router's bias
   --layer=N        the layer that forward runs; else that of --model, where its layers differ
   --options=JSON   the request's other fields, which override --model and --layer; may repeat
   --timeout=TIME   seconds, or a number with a unit such as 500ms (default 60)
@@ -45,6 +46,7 @@ Access:
   --tls-key=FILE           its key
   --tls-server-name=NAME   the name in the server's certificate, if not the address's host
   --token-file=FILE        send the file's first token as the bearer token
+  --insecure               send it even without TLS to an address that is not loopback
 
 Flags of bench:
   --filter=TEXT    only the cases with this in their name; $ is a name's end, and a comma "or"
@@ -120,7 +122,8 @@ absl::Status SetFlag(const std::string& flag, const std::string& value, CommandL
   } else if (flag == "--seconds") {
     status = SetTime(flag, value, line.bench.time);
   } else {
-    return flag == "--json" ? Misuse("--json takes no value") : Misuse("unknown flag ", flag);
+    return flag == "--json" || flag == "--insecure" ? Misuse(flag, " takes no value")
+                                                    : Misuse("unknown flag ", flag);
   }
   return value.empty() ? Misuse(flag, " needs a value") : status;
 }
@@ -161,6 +164,8 @@ absl::StatusOr<CommandLine> ParseCommandLine(const std::vector<std::string>& arg
       status = SetCommand(argument, line);
     } else if (argument == "--json") {
       line.bench.json = true;
+    } else if (argument == "--insecure") {
+      line.client.insecure = true;
     } else if (const size_t equals = argument.find('='); equals != std::string::npos) {
       status = SetFlag(argument.substr(0, equals), argument.substr(equals + 1), line);
     } else {

@@ -7,13 +7,17 @@
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
+#include <optional>
 #include <random>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
 namespace moed::cli {
 namespace {
+
+namespace fs = std::filesystem;
 
 bool WriteAll(int file, const std::vector<std::string_view>& pieces) {
   for (std::string_view rest : pieces) {
@@ -32,38 +36,63 @@ absl::Status LastError(const std::string& path) {
 }
 
 absl::Status WriteInPlace(const std::string& path, const std::vector<std::string_view>& pieces) {
-  const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC);
+  const int file = open(path.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC);
   if (file < 0) return LastError(path);
   const absl::Cleanup closer = [file] { close(file); };
   return WriteAll(file, pieces) ? absl::OkStatus() : LastError(path);
 }
 
+// Where a path leads, which need not exist yet.
+struct Target {
+  fs::path file;
+  std::optional<int> descriptor;  // of this process, if a link of /proc/self/fd is on the way
+};
+
+Target FollowLinks(const std::string& path) {
+  constexpr int kMaxLinks = 40;  // as in Linux
+  std::error_code ignored;       // opening the file reports it
+  fs::path file = fs::absolute(path, ignored);
+  for (int links = 0; links < kMaxLinks && fs::is_symlink(file, ignored); ++links) {
+    int descriptor = -1;
+    if (fs::equivalent(file.parent_path(), "/proc/self/fd", ignored) &&
+        absl::SimpleAtoi(file.filename().string(), &descriptor)) {
+      return {file, descriptor};
+    }
+    file = file.parent_path() / fs::read_symlink(file, ignored);
+  }
+  return {file, std::nullopt};
+}
+
 }  // namespace
 
 absl::Status ReplaceFile(const std::string& path, const std::vector<std::string_view>& pieces) {
+  const auto [target, descriptor] = FollowLinks(path);
+  // Opening it anew would lose its position, so that `>>` would not append.
+  if (descriptor) return WriteAll(*descriptor, pieces) ? absl::OkStatus() : LastError(path);
   struct stat existing = {};
   const bool exists = stat(path.c_str(), &existing) == 0;
+  if (!exists && errno != ENOENT) return LastError(path);
   if (exists && !S_ISREG(existing.st_mode)) return WriteInPlace(path, pieces);
   if (exists && access(path.c_str(), W_OK) != 0) return LastError(path);
 
-  std::error_code error;
-  const std::filesystem::path target = std::filesystem::weakly_canonical(path, error);
-  if (error) return absl::ErrnoToStatus(error.value(), path + ": cannot write");
   // In the target's folder, because a rename is atomic only within one file system.
-  const std::filesystem::path draft =
+  const fs::path draft =
       target.parent_path() / absl::StrCat(".moectl-", absl::Hex(std::random_device()()));
   const int file = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file < 0) return LastError(path);
-  const absl::Cleanup closer = [file] { close(file); };
-
-  if (exists) fchmod(file, existing.st_mode & 0777);
-  if (WriteAll(file, pieces) && fsync(file) == 0 &&
-      std::rename(draft.c_str(), target.c_str()) == 0) {
-    return absl::OkStatus();
+  if (file < 0) {
+    const bool is_closed_folder = errno == EACCES || errno == EROFS;
+    return exists && is_closed_folder ? WriteInPlace(path, pieces) : LastError(path);
   }
-  absl::Status status = LastError(path);
-  unlink(draft.c_str());
-  return status;
+  const absl::Cleanup remover = [&] {
+    close(file);
+    unlink(draft.c_str());
+  };
+  if (exists) fchmod(file, existing.st_mode & 0777);
+  if (!WriteAll(file, pieces) || fsync(file) != 0) return LastError(path);
+  if (std::rename(draft.c_str(), target.c_str()) == 0) return absl::OkStatus();
+  // A bind-mounted file, or another user's in a sticky folder.
+  const bool is_fixed = errno == EBUSY || errno == EXDEV || errno == EPERM;
+  return is_fixed ? WriteInPlace(path, pieces) : LastError(path);
 }
 
 }  // namespace moed::cli

@@ -2,6 +2,9 @@
 
 #include "moed/client/cli/run_command.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <iostream>
 #include <map>
 #include <memory>
@@ -13,6 +16,10 @@
 #include "moed/client/cli/bench/bench.h"
 #include "moed/client/cli/safetensors.h"
 #include "moed/client/cpp/options.h"
+#include "moed/client/cpp/tensors.h"
+#include "moed/client/cpp/transport/messages.h"
+#include "moed/kernels/core/status_macros.h"
+#include "moed/models/checkpoint.h"
 
 namespace moed::cli {
 namespace {
@@ -56,7 +63,9 @@ absl::Status AddFile(const std::string& path, const Command& command, pb::Messag
     if (field == nullptr) {
       skipped.push_back(name);
     } else if (!reflection.HasField(request, field)) {
-      absl::StatusOr<v1::Tensor> tensor = ToTensor(stored, file->DataOf(stored));
+      absl::StatusOr<v1::Tensor> tensor = transport::HoldsIds(name)
+                                              ? ToIds(stored, file->DataOf(stored))
+                                              : ToTensor(stored, file->DataOf(stored));
       if (!tensor.ok()) return Within(absl::StrCat(path, ": ", name), tensor.status());
       *static_cast<v1::Tensor*>(reflection.MutableMessage(&request, field)) = *std::move(tensor);
     }
@@ -68,68 +77,62 @@ absl::Status AddFile(const std::string& path, const Command& command, pb::Messag
   return absl::OkStatus();
 }
 
-// Without its bias a model still routes, only differently, so the server cannot object.
-void WarnOfMissingInputs(const ModelOptions& model, const pb::Message& request) {
-  const auto given = TensorsOf(request);
+absl::Status AddModel(const ModelOptions& model, pb::Message& request) {
+  const size_t given = TensorsOf(request).size();
+  MOED_RETURN_IF_ERROR(ApplyModel(model, request));
+  if (TensorsOf(request).size() < given) {
+    std::cerr << "moectl: skipped weights, as " << model.model_type
+              << " applies them before the experts\n";
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Tensor> ReadBias(const CommandLine& line) {
+  if (!line.layer.has_value()) {
+    return absl::InvalidArgumentError("--model=FOLDER with --layer takes it from a checkpoint");
+  }
+  MOED_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(line.model));
+  MOED_ASSIGN_OR_RETURN(const std::vector<float> bias, checkpoint.ReadScoreBias(*line.layer));
+  return F32Tensor({static_cast<int>(bias.size())}, bias);
+}
+
+// Fills the tensors that ApplyModel has left empty.
+absl::Status AddModelsInputs(const CommandLine& line, const ModelOptions& model,
+                             pb::Message& request) {
+  const auto tensors = TensorsOf(request);
   for (const std::string& name : model.inputs) {
-    if (name == "bias" && given.contains("forced_ids")) continue;
-    if (TensorField(request, name) != nullptr && !given.contains(name)) {
-      std::cerr << "moectl: warning: " << model.model_type << " routes with the tensor " << name
-                << ", which no --in file has\n";
+    if (!tensors.contains(name) || tensors.at(name)->ByteSizeLong() > 0) continue;
+    const absl::StatusOr<v1::Tensor> stored =
+        name == "bias" ? ReadBias(line) : absl::InvalidArgumentError("it is in the checkpoint");
+    if (!stored.ok()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(model.model_type, " routes with the tensor ", name,
+                       ", which no --in file has (", stored.status().message(),
+                       "); to go without it, add --options='{\"", name, "\": null}'"));
     }
+    request.GetReflection()
+        ->MutableMessage(&request, TensorField(request, name))
+        ->CopyFrom(*stored);
   }
-}
-
-// Dispatch's output holds `weights` even where it has already multiplied the rows by them.
-void SkipAppliedWeights(const ModelOptions& model, pb::Message& request) {
-  auto* unpermute = pb::DynamicCastToGenerated<v1::UnpermuteRequest>(&request);
-  if (unpermute == nullptr || !unpermute->has_weights() || !model.weigh_input) return;
-  unpermute->clear_weights();
-  std::cerr << "moectl: skipped weights, as " << model.model_type
-            << " applies them before the experts\n";
-}
-
-// Only a warning, since a chain may rightly give the same options to the op that planned.
-void WarnOfUnusedLayout(const pb::Message& request) {
-  const auto* permute = pb::DynamicCastToGenerated<v1::PermuteRequest>(&request);
-  if (permute == nullptr || !permute->has_slot_rows()) return;
-  std::vector<const pb::FieldDescriptor*> fields;
-  v1::Layout::GetReflection()->ListFields(permute->layout(), &fields);
-  std::vector<std::string> unused;
-  for (const pb::FieldDescriptor* field : fields) {
-    if (field->name() != "num_experts" && field->name() != "rows") {
-      unused.push_back("layout." + field->name());
-    }
-  }
-  if (unused.empty()) return;
-  std::cerr << "moectl: warning: permute follows the plan in slot_rows and does not use "
-            << absl::StrJoin(unused, ", ")
-            << R"(; give the layout to the op that plans, or add --options='{"slot_rows": null, )"
-            << R"("row_tokens": null, "num_rows": null}' to plan again)"
-            << "\n";
-}
-
-absl::Status AddModel(const CommandLine& line, pb::Message& request) {
-  if (line.model.empty()) return absl::OkStatus();
-  const absl::StatusOr<ModelOptions> model = LoadModelConfig(line.model, line.layer);
-  if (!model.ok()) return model.status();
-  WarnOfMissingInputs(*model, request);
-  SkipAppliedWeights(*model, request);
-  return ApplyModel(*model, request);
+  return absl::OkStatus();
 }
 
 absl::Status FillRequest(const CommandLine& line, pb::Message& request) {
   for (auto path = line.in.rbegin(); path != line.in.rend(); ++path) {
     if (absl::Status status = AddFile(*path, *line.command, request); !status.ok()) return status;
   }
-  if (absl::Status status = AddModel(line, request); !status.ok()) return status;
+  ModelOptions model;
+  if (!line.model.empty()) {
+    MOED_ASSIGN_OR_RETURN(model, LoadModelConfig(line.model, line.layer));
+    MOED_RETURN_IF_ERROR(AddModel(model, request));
+  }
   auto* forward = pb::DynamicCastToGenerated<v1::ForwardRequest>(&request);
   if (forward != nullptr && line.layer.has_value()) forward->set_layer(*line.layer);
   for (const std::string& options : line.options) {
     const absl::Status status = ApplyOptions(options, request);
     if (!status.ok()) return Within("--options", status);
   }
-  WarnOfUnusedLayout(request);
+  MOED_RETURN_IF_ERROR(AddModelsInputs(line, model, request));
   // Readable inputs can bring readable outputs, which a safetensors file cannot hold.
   for (const auto& [name, tensor] : TensorsOf(request)) {
     if (!tensor->floats().empty() || !tensor->ints().empty()) {
@@ -139,14 +142,14 @@ absl::Status FillRequest(const CommandLine& line, pb::Message& request) {
   return absl::OkStatus();
 }
 
-absl::Status Print(const pb::Message& message) {
+absl::Status Print(const pb::Message& message, std::ostream& out = std::cout) {
   pb::util::JsonPrintOptions format;
   format.add_whitespace = true;
   format.always_print_primitive_fields = true;
   format.preserve_proto_field_names = true;
   std::string json;
   const bool printed =
-      pb::util::MessageToJsonString(message, &json, format).ok() && std::cout << json << std::flush;
+      pb::util::MessageToJsonString(message, &json, format).ok() && out << json << std::flush;
   return printed ? absl::OkStatus() : absl::DataLossError("cannot write to standard output");
 }
 
@@ -154,9 +157,13 @@ absl::Status Save(const pb::Message& response, const std::string& path) {
   const pb::Reflection& reflection = *response.GetReflection();
   const pb::FieldDescriptor* timing = response.GetDescriptor()->FindFieldByName("timing");
   if (reflection.HasField(response, timing)) {
-    if (absl::Status status = Print(reflection.GetMessage(response, timing)); !status.ok()) {
-      return status;
-    }
+    // Text before the tensors would spoil a file that goes to standard output.
+    struct stat file = {};
+    struct stat output = {};
+    const bool is_taken = stat(path.c_str(), &file) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
+                          file.st_dev == output.st_dev && file.st_ino == output.st_ino;
+    MOED_RETURN_IF_ERROR(
+        Print(reflection.GetMessage(response, timing), is_taken ? std::cerr : std::cout));
   }
   auto tensors = TensorsOf(response);
   std::erase_if(tensors, [](const auto& named) { return named.second->has_buffer(); });

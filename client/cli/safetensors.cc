@@ -52,6 +52,14 @@ absl::StatusOr<v1::Tensor> ToTensor(const StoredTensor& stored, std::string_view
   return RawTensor(dtype, shape, std::string(data));
 }
 
+absl::StatusOr<v1::Tensor> ToIds(StoredTensor stored, std::string_view data) {
+  if (stored.dtype != "U16") return ToTensor(stored, data);
+  stored.dtype = "I32";
+  std::string widened;
+  for (size_t at = 0; at < data.size(); at += 2) widened.append(data, at, 2).append(2, '\0');
+  return ToTensor(stored, widened);
+}
+
 absl::Status WriteSafetensors(const std::string& path,
                               const std::map<std::string, const v1::Tensor*>& tensors) {
   // Widest elements first, so that each tensor is aligned for a reader that maps the file.

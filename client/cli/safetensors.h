@@ -12,6 +12,8 @@
 namespace moed::cli {
 
 absl::StatusOr<v1::Tensor> ToTensor(const StoredTensor& stored, std::string_view data);
+// The same, but it also takes U16, which the API lacks, and gives it as I32.
+absl::StatusOr<v1::Tensor> ToIds(StoredTensor stored, std::string_view data);
 
 // The tensors must have their elements in `data`. After an error the file is as it was.
 absl::Status WriteSafetensors(const std::string& path,

@@ -1,11 +1,13 @@
 #include "moed/client/cpp/buffer.h"
 
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "moed/client/cpp/client.h"
 #include "moed/client/cpp/tensors.h"
 #include "moed/client/cpp/transport/cuda_driver.h"
+#include "moed/client/cpp/transport/forks.h"
 #include "moed/client/cpp/transport/servers.h"
 #include "moed/client/cpp/transport/stripes.h"
 #include "moed/kernels/core/status_macros.h"
@@ -39,7 +41,13 @@ class Buffer::State {
       : servers_(std::move(servers)), lease_(std::move(lease)) {
     servers_->Remember(lease_->handle(), holder);
   }
-  ~State() { servers_->Forget(lease_->handle()); }
+  ~State() {
+    if (transport::IsForkedChild()) {
+      std::ignore = lease_.release();  // the parent's
+    } else {
+      servers_->Forget(lease_->handle());
+    }
+  }
 
   const Lease& lease() const { return *lease_; }
 

@@ -34,6 +34,8 @@ struct ClientOptions {
   std::string tls_server_name;
   // A file whose first token is sent as the bearer token.
   std::string token_file;
+  // Lets the token go without TLS to an address that is neither loopback nor a Unix socket.
+  bool insecure = false;
 };
 
 struct CallOptions {

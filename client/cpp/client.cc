@@ -1,6 +1,8 @@
 #include "moed/client/cpp/client.h"
 
 #include "absl/strings/str_cat.h"
+#include "moed/client/cpp/transport/forks.h"
+#include "moed/client/cpp/transport/load.h"
 #include "moed/client/cpp/transport/messages.h"
 #include "moed/client/cpp/transport/placed_call.h"
 #include "moed/client/cpp/transport/servers.h"
@@ -19,6 +21,14 @@ absl::Status CallAnyServer(transport::Servers& servers, const Message& request, 
     return absl::InvalidArgumentError(absl::StrCat("no unary method takes ", request.GetTypeName(),
                                                    " and returns ", response.GetTypeName()));
   }
+  if (method->request == v1::GetLoadRequest::descriptor()) {
+    v1::GetLoadRequest asked;
+    v1::GetLoadResponse sum;
+    asked.CopyFrom(request);
+    MOED_RETURN_IF_ERROR(transport::SumLoad(servers, asked, sum, terms));
+    response.CopyFrom(sum);
+    return absl::OkStatus();
+  }
   const auto choice = method->is_op ? transport::Choice::kNextInTurn : transport::Choice::kHome;
   return servers.Try(request, choice, terms, [&](transport::Server& server) {
     return transport::CallUnary(server, *method, request, response, options, terms);
@@ -28,7 +38,7 @@ absl::Status CallAnyServer(transport::Servers& servers, const Message& request, 
 }  // namespace
 
 Client::Client(const std::string& address, const ClientOptions& options)
-    : servers_(std::make_shared<transport::Servers>(address, options)) {}
+    : servers_(transport::Servers::Make(address, options)) {}
 
 absl::Status Client::Call(const Message& request, Message& response,
                           const CallOptions& options) const {
@@ -37,6 +47,7 @@ absl::Status Client::Call(const Message& request, Message& response,
 
 void Client::Start(const Message& request, Message& response, CallOptions options,
                    std::function<void(const absl::Status&)> done) const {
+  if (transport::IsForkedChild()) return done(transport::CheckNotForked());
   transport::Terms terms = servers_->TermsFor(options);
   servers_->workers().Post([&servers = *servers_, &request, &response, options = std::move(options),
                             terms = std::move(terms), done = std::move(done)] {

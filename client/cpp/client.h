@@ -42,8 +42,8 @@ using ResponseTo = decltype(transport::ResponseOf(std::declval<const Request&>()
 // the connections. An error has the server's own code and message. See docs/clients.md.
 class Client {
  public:
-  // `address` is HOST:PORT, unix:PATH or any other gRPC target, or several of them with commas
-  // between. The first call connects.
+  // `address` is HOST:PORT, a socket's path or any other gRPC target, or several of them with
+  // commas between. The first call connects.
   explicit Client(const std::string& address = kDefaultServer, const ClientOptions& options = {});
 
   absl::StatusOr<v1::ForwardResponse> Forward(const v1::ForwardRequest& request,
@@ -81,6 +81,7 @@ class Client {
   absl::StatusOr<v1::GetInfoResponse> GetInfo(const CallOptions& options = {}) const {
     return CallFor<v1::GetInfoResponse>(v1::GetInfoRequest(), options);
   }
+  // The sum over all servers.
   absl::StatusOr<v1::GetLoadResponse> GetLoad(const v1::GetLoadRequest& request = {},
                                               const CallOptions& options = {}) const {
     return CallFor<v1::GetLoadResponse>(request, options);

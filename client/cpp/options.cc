@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
+#include "moed/v1/ops.pb.h"
 #include "moed/v1/options.pb.h"
 #include "moed/v1/tensor.pb.h"
 
@@ -158,6 +159,15 @@ absl::Status ApplyModel(const ModelOptions& model, pb::Message& request) {
   }
   const pb::FieldDescriptor* weigh_input = type.FindFieldByName("weigh_input");
   if (model.weigh_input && weigh_input != nullptr) reflection.SetBool(&request, weigh_input, true);
+  if (auto* unpermute = pb::DynamicCastToGenerated<v1::UnpermuteRequest>(&request)) {
+    if (model.weigh_input) unpermute->clear_weights();
+  }
+  // Without its bias a model still routes, only differently, so nothing else would object.
+  const pb::FieldDescriptor* forced_ids = type.FindFieldByName("forced_ids");
+  const bool chooses = forced_ids != nullptr && !reflection.HasField(request, forced_ids);
+  for (const std::string& name : model.inputs) {
+    if (name != "bias" || chooses) MutableField<v1::Tensor>(request, name);
+  }
   return absl::OkStatus();
 }
 

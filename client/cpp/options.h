@@ -13,7 +13,9 @@ namespace moed {
 // prefix and be in any case: "sigmoid". After an error, some of the fields may have been set.
 absl::Status ApplyOptions(const std::string& json, google::protobuf::Message& request);
 
-// Sets those of the model's options that this kind of request has.
+// Sets those of the model's options that this kind of request has. Each of the model's `inputs`
+// that the request lacks, such as `bias`, is set to an empty tensor, which fails the call unless it
+// is replaced. An Unpermute loses its `weights` if the model applies them before the experts.
 absl::Status ApplyModel(const ModelOptions& model, google::protobuf::Message& request);
 
 }  // namespace moed

@@ -1,11 +1,13 @@
 #include "moed/client/cpp/stream.h"
 
 #include <deque>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/empty.pb.h"
 #include "moed/client/cpp/client.h"
+#include "moed/client/cpp/transport/forks.h"
 #include "moed/client/cpp/transport/messages.h"
 #include "moed/client/cpp/transport/pipe.h"
 #include "moed/client/cpp/transport/placed_call.h"
@@ -50,6 +52,7 @@ class Stream::State {
   }
 
   absl::Status Receive(Message& response) {
+    MOED_RETURN_IF_ERROR(transport::CheckNotForked());
     if (pending_.empty()) return absl::FailedPreconditionError("no call is pending");
     const google::protobuf::Descriptor* expected = pending_.front().call->method().response;
     if (response.GetDescriptor() != expected) {
@@ -94,8 +97,16 @@ class Stream::State {
 
 Stream::Stream(const Client& client) : state_(std::make_unique<State>(client.servers_)) {}
 Stream::Stream(Stream&& other) noexcept = default;
-Stream& Stream::operator=(Stream&& other) noexcept = default;
-Stream::~Stream() = default;
+
+Stream& Stream::operator=(Stream&& other) noexcept {
+  const Stream replaced(std::move(*this));
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+Stream::~Stream() {
+  if (transport::IsForkedChild()) std::ignore = state_.release();  // the parent's
+}
 
 absl::Status Stream::Send(const Message& request, const CallOptions& options) {
   return state_->Send(request, options, nullptr);

@@ -14,9 +14,9 @@ class Client;
 // Calls over one Exchange stream, which cost less than unary ones and can be pipelined. They run
 // and are answered in the order sent. A stream is for one thread at a time, and starts none.
 //
-// A call that the server refuses affects no other. One that times out or is cancelled ends the
-// stream, as a lost connection does: the pending calls get UNAVAILABLE, and the next Send opens a
-// new stream.
+// A call that the server refuses fails only those that would read its outputs. One that times out
+// or is cancelled ends the stream, as a lost connection does: the pending calls get UNAVAILABLE,
+// and the next Send opens a new stream.
 class Stream {
  public:
   // The first call connects.

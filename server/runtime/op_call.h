@@ -123,6 +123,13 @@ class TypedCall final : public OpCall {
     if constexpr (requires { op_inputs_.mask; }) BoundChoices(op_inputs_.mask, options_.layout);
     MOED_ASSIGN_OR_RETURN(possible_, Op::Describe(options_, op_inputs_));
     op_outputs_ = possible_;
+    // Weights that are already in the rows come only on request, or they would be applied twice.
+    if constexpr (requires { op_outputs_.row_weights, options_.weigh_input; }) {
+      if (options_.weigh_input && want.empty()) {
+        op_outputs_.row_weights = {};
+        if constexpr (requires { op_outputs_.weights; }) op_outputs_.weights = {};
+      }
+    }
     return KeepOutputs(op_outputs_, want);
   }
 

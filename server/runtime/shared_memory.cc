@@ -236,11 +236,13 @@ void RemoveOrphanedBuffers() {
   const absl::Cleanup closer = [folder] { closedir(folder); };
   while (const dirent* entry = readdir(folder)) {
     const std::string name = absl::StrCat("/", entry->d_name);
-    if (!name.starts_with(kBufferPrefix)) continue;
+    // Our clients lock theirs in the same way, but only after they have made it.
+    const bool is_clients = name.starts_with("/moed-shared-");
+    if (!name.starts_with(kBufferPrefix) && !is_clients) continue;
     const FileDescriptor file = OpenObject(name, O_RDONLY);
     struct stat object = {};
     if (file && fstat(file.get(), &object) == 0 && object.st_uid == geteuid() &&
-        flock(file.get(), LOCK_EX | LOCK_NB) == 0) {
+        (!is_clients || object.st_size > 0) && flock(file.get(), LOCK_EX | LOCK_NB) == 0) {
       shm_unlink(name.c_str());
     }
   }

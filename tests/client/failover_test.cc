@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <csignal>
@@ -5,6 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "moed/client/cpp/transport/mapping.h"
 #include "moed/tests/client/requests.h"
 
 namespace moed::client_tests {
@@ -178,6 +182,57 @@ TEST_F(Failover, StripingWorksBehindABalancerOfConnections) {
   EXPECT_EQ(buffer.Write(BytesIn(x)), absl::OkStatus());
   EXPECT_EQ(buffer.Read(RoomIn(read)), absl::OkStatus());
   EXPECT_TRUE(read == x);
+}
+
+TEST_F(Failover, WhatAForkedChildInheritsFailsAtOnceAndStaysTheParents) {
+  ASSERT_NO_FATAL_FAILURE(Start(0));
+  std::optional<Client> client(Address(0));
+  std::optional<Stream> stream(*client);
+  Buffer buffer = Value(client->CreateBuffer(4));
+  ASSERT_EQ(stream->Send(Swap("ab")), absl::OkStatus());
+  v1::SortChunksResponse response;
+  std::string bytes = "abcd";
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(30);
+    const absl::Status outcomes[] = {
+        client->GetInfo().status(), client->GetLoad().status(),
+        client->CheckHealth(),      client->CallAsync(Swap("ab")).get().status(),
+        stream->Send(Swap("ab")),   stream->Receive(response),
+        buffer.Read(RoomIn(bytes))};
+    buffer = Buffer();
+    stream.reset();
+    client.reset();
+    _exit(std::ranges::all_of(outcomes, absl::IsFailedPrecondition) ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(stream->Receive(response), absl::OkStatus());
+  EXPECT_EQ(buffer.Read(RoomIn(bytes)), absl::OkStatus());
+}
+
+TEST_F(Failover, CancellingEndsACallWhoseWriteIsStuck) {
+  ASSERT_NO_FATAL_FAILURE(Start(0));
+  const Client client(Address(0), {.timeout = absl::InfiniteDuration(), .always_inline = true});
+  const v1::SortChunksRequest request = Swap(std::string(8 << 20, 'x'));
+  Value(client.SortChunks(request));
+  Server(0).Pause();
+  std::stop_source source;
+  auto answer = client.CallAsync(request, {.stop = source.get_token()});
+  EXPECT_EQ(answer.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout);
+  source.request_stop();
+  EXPECT_EQ(answer.get().status().code(), StatusCode::kCancelled);
+}
+
+TEST_F(Failover, AStartingServerRemovesOnlyTheSharedMemoryOfDeadClients) {
+  const std::string live = transport::NewSharedMemoryName();
+  const std::string dead = transport::NewSharedMemoryName();
+  const transport::Mapping held = Value(transport::CreateSharedMemory(live, 1));
+  Value(transport::CreateSharedMemory(dead, 1));  // unmapped, and so unlocked, at once
+  ASSERT_NO_FATAL_FAILURE(Start(0));
+  EXPECT_TRUE(std::filesystem::remove("/dev/shm" + live));
+  EXPECT_FALSE(std::filesystem::remove("/dev/shm" + dead));
 }
 
 TEST_F(Failover, ACallCanWaitForAServerToStart) {

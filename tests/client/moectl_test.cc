@@ -62,6 +62,7 @@ TEST(Moectl, AFailedRunNamesTheCauseAndLeavesOutAlone) {
            {"--timeout=0", "--timeout: is 0"},
            {"--connections=0", "--connections: is 0"},
            {"--json", "are for bench"},
+           {"--insecure=no", "--insecure takes no value"},
            {"--model=" + scratch.Write("blank", ""), "blank: "},
            {"--model=" + scratch.Write("half", R"({"model_type": "mix)"), "half: "},
            {"--model=" + scratch.Write("weights", std::string(65 << 20, 'w')),
@@ -122,13 +123,40 @@ TEST_P(ServedTest, MoectlPutsOptionsOverTheModelsLayer) {
   EXPECT_THAT(Value(ToInts(routed["counts"])), ElementsAre(1, 1, 0, 0));
 }
 
-TEST_P(ServedTest, MoectlWarnsOfAMissingBias) {
+TEST_P(ServedTest, MoectlRoutesWithoutTheModelsBiasOnlyWhenToldTo) {
   const std::string config = scratch().Write(
       "config.json", R"({"model_type": "minimax_m2", "num_experts": 3, "num_experts_per_tok": 1})");
-  const Outcome outcome =
-      RunOp("route", {"--model", config, "--in", scratch().Save("in", Logits())});
-  EXPECT_TRUE(Succeeded(outcome));
-  EXPECT_THAT(outcome.err, HasSubstr("warning: minimax_m2 routes with the tensor bias"));
+  std::vector<std::string> flags = {"--model", config, "--in", scratch().Save("in", Logits())};
+  EXPECT_TRUE(FailedWith(RunOp("route", flags), "minimax_m2 routes with the tensor bias"));
+  flags.emplace_back(R"(--options={"bias": null})");
+  EXPECT_THAT(Value(ToInts(OutputsOf("route", flags)["ids"])), ElementsAre(2, 0));
+}
+
+TEST_P(ServedTest, MoectlTakesTheBiasFromACheckpoint) {
+  const std::string model = SourcePath("tests/cases/layers/deepseek-v3-fp8/model");
+  Tensors stored;
+  for (const auto& file : std::filesystem::directory_iterator(model)) {
+    if (file.path().extension() == ".safetensors") stored.merge(LoadTensors(file.path()));
+  }
+  const v1::Tensor bias = stored.at("model.layers.1.mlp.gate.e_score_correction_bias");
+  // Equal logits leave the choice to the bias.
+  const v1::Tensor logits = F32Tensor({1, bias.shape(0)}, std::vector<float>(bias.shape(0)));
+  const auto ids = [&](const Tensors& inputs, const std::string& options) {
+    return Value(ToInts(OutputsOf("route", {"--model", model, "--layer=1", "--options", options,
+                                            "--in", scratch().Save("in", inputs)})["ids"]));
+  };
+  const std::vector<int64_t> chosen = ids({{"logits", logits}}, "{}");
+  EXPECT_EQ(chosen, ids({{"logits", logits}, {"bias", bias}}, "{}"));
+  EXPECT_NE(chosen, ids({{"logits", logits}}, R"({"bias": null})"));
+}
+
+TEST_P(ServedTest, MoectlTakesIdsInSixteenUnsignedBits) {
+  const std::string in = scratch().Write(
+      "in",
+      SafetensorsBytes(R"({"ids": {"dtype": "U16", "shape": [1, 2], "data_offsets": [0, 4]}})",
+                       {"\0\1\2\0", 4}));
+  Tensors plan = OutputsOf("plan", {"--in", in, R"(--options={"layout": {"num_experts": 257}})"});
+  EXPECT_THAT(Value(ToInts(plan["row_experts"])), ElementsAre(2, 256));
 }
 
 TEST_P(ServedTest, MoectlWeighsOnceWhereTheModelWeighsTheInput) {
@@ -137,6 +165,12 @@ TEST_P(ServedTest, MoectlWeighsOnceWhereTheModelWeighsTheInput) {
   const std::string in =
       scratch().Save("in", {{"logits", F32Tensor({1, 2}, {0, -1})}, {"x", F32Tensor({1, 1}, {8})}});
   ASSERT_TRUE(Succeeded(RunOp("dispatch", {"--model", config, "--in", in})));
+  EXPECT_THAT(Value(ToFloats(OutputsOf("unpermute", {"--in", out_path()})["x"])),
+              ElementsAre(testing::FloatNear(4, 1e-4)));
+
+  ASSERT_TRUE(
+      Succeeded(RunOp("dispatch", {"--model", config, "--in", in,
+                                   R"(--options={"want": ["y", "slot_rows", "weights"]})"})));
   const Outcome outcome = RunOp("unpermute", {"--model", config, "--in", out_path()});
   EXPECT_TRUE(Succeeded(outcome));
   EXPECT_THAT(outcome.err, HasSubstr("skipped weights, as llama4_text"));
@@ -144,22 +178,20 @@ TEST_P(ServedTest, MoectlWeighsOnceWhereTheModelWeighsTheInput) {
               ElementsAre(testing::FloatNear(4, 1e-4)));
 }
 
-TEST_P(ServedTest, MoectlWarnsOfALayoutThatAnEarlierPlanOverrules) {
+TEST_P(ServedTest, MoectlRefusesALayoutThatAnEarlierPlanOverrules) {
   const std::string plan =
       scratch().Save("plan", OutputsOf("route", {kTopOne, R"(--options={"layout": {}})", "--in",
                                                  scratch().Save("in", Logits())}));
   const std::string x = scratch().Save("x", {{"x", F32Tensor({2, 1}, {1, 2})}});
   std::vector<std::string> flags = {"--in", plan, "--in", x,
                                     R"(--options={"layout": {"num_experts": 3}})"};
-  EXPECT_THAT(RunOp("permute", flags).err, testing::Not(HasSubstr("warning")));
+  EXPECT_TRUE(Succeeded(RunOp("permute", flags)));
 
   flags.emplace_back(R"(--options={"layout": {"align": 2}})");
-  const Outcome outcome = RunOp("permute", flags);
-  EXPECT_TRUE(Succeeded(outcome));
-  EXPECT_THAT(outcome.err, HasSubstr("does not use layout.align;"));
+  EXPECT_TRUE(FailedWith(RunOp("permute", flags), "layout"));
 
   flags.emplace_back(R"(--options={"slot_rows": null, "row_tokens": null, "num_rows": null})");
-  EXPECT_THAT(RunOp("permute", flags).err, testing::Not(HasSubstr("warning")));
+  EXPECT_TRUE(Succeeded(RunOp("permute", flags)));
   EXPECT_THAT(Value(ToFloats(LoadTensors(out_path())["y"])), ElementsAre(2, 0, 1, 0));
 }
 

@@ -1,5 +1,7 @@
 #include "moed/client/cpp/options.h"
 
+#include "moed/client/cpp/client.h"
+#include "moed/client/cpp/tensors.h"
 #include "moed/tests/client/support.h"
 #include "moed/v1/ops.pb.h"
 
@@ -58,6 +60,20 @@ TEST(Options, AModelFillsOnlyWhatTheRequestHas) {
   EXPECT_EQ(RequestFor<v1::PlanRequest>("llama4").ShortDebugString(), "layout { num_experts: 16 }");
   EXPECT_TRUE(RequestFor<v1::DispatchRequest>("llama4").weigh_input());
   EXPECT_EQ(RequestFor<v1::UnpermuteRequest>("llama4").ByteSizeLong(), 0);
+}
+
+TEST(Options, AModelsBiasIsOwedUnlessTheIdsAreForced) {
+  auto request = RequestFor<v1::RouteRequest>("deepseek_v3");
+  const Scratch scratch;
+  const Client client(scratch.Path("socket"));
+  EXPECT_TRUE(IsInvalid(client.Route(request), "bias: is set but empty"));
+  *request.mutable_bias() = F32Tensor({1}, {0});
+  EXPECT_EQ(client.Route(request).status().code(), absl::StatusCode::kUnavailable);
+
+  v1::RouteRequest forced;
+  *forced.mutable_forced_ids() = I32Tensor({1, 1}, {0});
+  EXPECT_EQ(ApplyModel({.inputs = {"bias"}}, forced), absl::OkStatus());
+  EXPECT_FALSE(forced.has_bias());
 }
 
 TEST(Options, AnErrorNamesTheFieldAndWhatWasExpected) {

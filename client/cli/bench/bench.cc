@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "moed/client/cli/bench/pcie.h"
 #include "moed/client/cli/bench/workloads.h"
+#include "moed/client/cpp/transport/address.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::cli::bench {
@@ -110,7 +111,7 @@ class Bench {
   Bench(const CommandLine& line, const EchoServer& echo) : line_(line), echo_(echo) {}
 
   absl::Status RunOn(const std::string& address) {
-    const bool unix_socket = address.starts_with("unix");
+    const bool unix_socket = transport::IsUnixSocket(transport::SplitAddresses(address).front());
     const char* socket = unix_socket ? "unix" : "tcp";
     if (!sockets_.insert(socket).second) {
       return absl::InvalidArgumentError(

@@ -19,6 +19,8 @@
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/support/async_unary_call.h"
 #include "moed/client/cpp/transport/credentials.h"
+#include "moed/client/cpp/transport/forks.h"
+#include "moed/client/cpp/transport/stalled_sockets.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::transport {
@@ -26,6 +28,9 @@ namespace {
 
 constexpr char kUnreachable[] = "cannot reach a moed server at ";
 constexpr absl::Duration kProbeInterval = absl::Milliseconds(250);
+// How long a call may take to end after its deadline or cancellation, before its socket is suspect.
+constexpr absl::Duration kPatience = absl::Milliseconds(200);
+constexpr absl::Duration kErrandGrace = absl::Minutes(1);
 constexpr int kMaxConnections = 64;
 constexpr int kKeepaliveMs = 20'000;  // the server hangs up on pings under 5 s apart
 
@@ -56,6 +61,8 @@ grpc::ChannelArguments ArgumentsFor(const Endpoint& endpoint) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // Finds out a host that has vanished in the middle of a call.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  // By default gRPC stops after two pings, and so in the middle of a long call.
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Or channels to one address would share a connection.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // gRPC's retries cost every call some µs, and we need them only where gRPC picks the server.
@@ -82,6 +89,16 @@ absl::Status Unreachable(const Endpoint& endpoint, const std::string& cause) {
   return absl::UnavailableError(absl::StrCat(kUnreachable, endpoint.address(), tls, ": ", cause));
 }
 
+bool Blames(const absl::Status& status, int error) {
+  return NeverArrived(status) &&
+         absl::StrContains(status.message(), std::generic_category().message(error));
+}
+
+bool NextWithinPatience(grpc::CompletionQueue& queue, void*& tag, bool& ok) {
+  return queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + kPatience)) ==
+         grpc::CompletionQueue::GOT_EVENT;
+}
+
 }  // namespace
 
 Terms TermsWithin(absl::Duration timeout, std::stop_token stop) {
@@ -96,11 +113,12 @@ bool WasInterrupted(const absl::Status& status) {
   return absl::IsUnavailable(status) && !NeverArrived(status);
 }
 
+bool WasRefused(const absl::Status& status) {
+  return Blames(status, ECONNREFUSED) || Blames(status, ENOENT);
+}
+
 bool MayBeFalseAlarm(const absl::Status& status) {
-  const auto blames = [&](int error) {
-    return absl::EndsWith(status.message(), std::generic_category().message(error));
-  };
-  return NeverArrived(status) && (blames(ENOENT) || blames(EINTR));
+  return Blames(status, ENOENT) || Blames(status, EINTR);
 }
 
 Endpoint::Endpoint(std::string address, const ClientOptions& options, bool has_peers)
@@ -109,18 +127,10 @@ Endpoint::Endpoint(std::string address, const ClientOptions& options, bool has_p
       has_peers_(has_peers),
       connections_to_use_(std::clamp(options.connections, 1, kMaxConnections)),
       connections_(connections_to_use_) {
-  // Never undone, or destroying the last client would shut gRPC down, which can wait 10 s for a
-  // poller that a large message started.
-  static std::once_flag initialized;
-  std::call_once(initialized, grpc_init);
+  StartGrpc();
 }
 
 Endpoint::~Endpoint() { closing_.request_stop(); }
-
-bool Endpoint::is_balanced() const {
-  return address_.starts_with("dns:") ||
-         (address_.starts_with("ipv") && absl::StrContains(address_, ','));
-}
 
 absl::StatusOr<grpc::ByteBuffer> Endpoint::Call(const std::string& path,
                                                 const grpc::ByteBuffer& request, const Terms& terms,
@@ -152,7 +162,13 @@ absl::StatusOr<grpc::ByteBuffer> Endpoint::CallOnce(const std::string& path,
         return queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
                grpc::CompletionQueue::GOT_EVENT;
       },
-      [&] { queue.Next(&tag, &ok); });
+      [&] {
+        while (!NextWithinPatience(queue, tag, ok)) {
+          if (terms.stop.stop_requested() || absl::Now() >= terms.deadline) {
+            return AwaitEnd(queue, tag, ok);
+          }
+        }
+      });
   MOED_RETURN_IF_ERROR(Conclude(status, *used, terms));
   return response;
 }
@@ -192,9 +208,10 @@ absl::StatusOr<std::shared_ptr<const Connection>> Endpoint::Start(grpc::ClientCo
 
 absl::Status Endpoint::Conclude(const grpc::Status& status, const Connection& used,
                                 const Terms& terms) {
+  if (silent_) silent_ = false;
   if (status.ok()) return absl::OkStatus();
   const auto code = static_cast<absl::StatusCode>(status.error_code());
-  if (code == absl::StatusCode::kDeadlineExceeded) return TimedOut(terms);
+  if (code == absl::StatusCode::kDeadlineExceeded) return TimedOut(terms, &used);
   if (code == absl::StatusCode::kUnauthenticated) Discard(used);  // to read the token again
   // A server that stops cancels the calls that it will not finish.
   if (code != absl::StatusCode::kUnavailable && code != absl::StatusCode::kCancelled) {
@@ -202,7 +219,7 @@ absl::Status Endpoint::Conclude(const grpc::Status& status, const Connection& us
   }
   if (terms.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
   // Either side's timer may cancel a call just before the other's fires.
-  if (absl::Now() + absl::Milliseconds(2) >= terms.deadline) return TimedOut(terms);
+  if (absl::Now() + absl::Milliseconds(2) >= terms.deadline) return TimedOut(terms, &used);
   const bool never_left = FailedToConnect(status);
   if (never_left || !is_balanced()) {
     Discard(used);
@@ -213,7 +230,18 @@ absl::Status Endpoint::Conclude(const grpc::Status& status, const Connection& us
       absl::StrCat(address_, " did not finish the call: ", status.error_message()));
 }
 
-absl::Status Endpoint::TimedOut(const Terms& terms) const {
+void Endpoint::AwaitEnd(grpc::CompletionQueue& queue, void*& tag, bool& ok) const {
+  while (!NextWithinPatience(queue, tag, ok)) CutStalledSockets(address_);
+}
+
+absl::Status Endpoint::TimedOut(const Terms& terms, const Connection* used) {
+  silent_ = true;
+  if (!is_balanced()) {
+    MarkDown();
+  } else if (used != nullptr && used->channel->GetState(false) == GRPC_CHANNEL_READY) {
+    // A new channel leaves out a frozen server, which never finishes the handshake.
+    Discard(*used);
+  }
   return absl::DeadlineExceededError(
       absl::StrCat("no answer from ", address_, " within ", absl::FormatDuration(terms.timeout)));
 }
@@ -226,10 +254,22 @@ Terms Endpoint::ChoreTerms() const {
   return TermsWithin(options_.connect_timeout, closing_.get_token());
 }
 
+void Endpoint::Detach(const Terms& callers, std::function<void(const Terms&)> errand) {
+  Terms terms = callers;
+  terms.stop = closing_.get_token();
+  terms.deadline += kErrandGrace;
+  errands_.Post([terms = std::move(terms), errand = std::move(errand)] { errand(terms); });
+}
+
 absl::StatusOr<std::shared_ptr<const Connection>> Endpoint::Connect(int index) {
   const std::lock_guard lock(mutex_);
   if (connections_[index] != nullptr) return connections_[index];
   MOED_ASSIGN_OR_RETURN(const Credentials read, ReadCredentials(options_));
+  if (!read.token.empty() && !read.tls && !options_.insecure && !StaysOnHost(address_)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        options_.token_file, ": its token would go to ", address_,
+        " in clear text; use TLS, or allow that with `insecure` (--insecure in moectl)"));
+  }
   const auto security = read.tls && !is_unix_socket()
                             ? grpc::SslCredentials({read.ca, read.key, read.cert})
                             : grpc::InsecureChannelCredentials();
@@ -249,16 +289,22 @@ void Endpoint::Discard(const Connection& failed) {
   std::ranges::swap_ranges(connections_, discarded);
 }
 
+// The first probe is at once, since a timeout may mean no more than a short deadline.
 void Endpoint::MarkDown() {
-  if (has_peers_ && !down_.exchange(true)) Later(kProbeInterval, [this] { Probe(); });
+  if (!has_peers_) return;
+  down_ = true;
+  if (!probing_.exchange(true)) Later(absl::ZeroDuration(), [this] { Probe(); });
 }
 
 void Endpoint::Probe() {
-  if (CheckHealth(ChoreTerms()).ok()) {
-    down_ = false;
-  } else {
-    Later(kProbeInterval, [this] { Probe(); });
-  }
+  if (!CheckHealth(ChoreTerms()).ok()) return Later(kProbeInterval, [this] { Probe(); });
+  down_ = false;
+  probing_ = false;
+  if (down_) MarkDown();  // another call has failed between those two lines
+}
+
+void Endpoint::Recheck() {
+  if (down_ && CheckHealth(TermsWithin(kProbeInterval)).ok()) down_ = false;
 }
 
 }  // namespace moed::transport

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "moed/client/cpp/call_options.h"
+#include "moed/client/cpp/transport/address.h"
 #include "moed/client/cpp/transport/spinner.h"
 #include "moed/client/cpp/transport/wire.h"
 #include "moed/client/cpp/transport/workers.h"
@@ -17,6 +18,7 @@
 namespace grpc {
 class Channel;
 class ClientContext;
+class CompletionQueue;
 }  // namespace grpc
 
 namespace moed::transport {
@@ -35,6 +37,8 @@ Terms TermsWithin(absl::Duration timeout, std::stop_token stop = {});
 // UNAVAILABLE is one or the other: the call surely did not run, or it may have.
 bool NeverArrived(const absl::Status& status);
 bool WasInterrupted(const absl::Status& status);
+// Whether the address itself said that no server is there, as opposed to saying nothing.
+bool WasRefused(const absl::Status& status);
 
 // gRPC 1.51 takes a mutex between connect() and reading its errno. A contended one can leave ENOENT
 // or EINTR there, which fails a connection to a server that is up. Such an attempt is made again.
@@ -60,10 +64,13 @@ class Endpoint {
 
   const std::string& address() const { return address_; }
   const ClientOptions& options() const { return options_; }
-  bool is_unix_socket() const { return address_.starts_with("unix"); }
-  // Whether gRPC spreads the calls to this address over several servers.
-  bool is_balanced() const;
+  bool is_unix_socket() const { return IsUnixSocket(address_); }
+  bool is_balanced() const { return IsBalanced(address_); }
   bool is_down() const { return down_; }
+  // Whether the last call to end has timed out.
+  bool is_silent() const { return silent_; }
+  // Asks a server that counts as down, and waits only for a quick answer.
+  void Recheck();
 
   // How many connections lead to the same server.
   int connections() const { return connections_to_use_; }
@@ -79,12 +86,17 @@ class Endpoint {
                                                           const Terms& terms, int connection = 0);
   absl::Status Conclude(const grpc::Status& status, const Connection& used, const Terms& terms);
 
-  absl::Status TimedOut(const Terms& terms) const;
+  // Takes the next event of a call that has passed its deadline or has been cancelled.
+  void AwaitEnd(grpc::CompletionQueue& queue, void*& tag, bool& ok) const;
+  // The error for a call whose time is up. Later calls go elsewhere until the server answers again.
+  absl::Status TimedOut(const Terms& terms, const Connection* used = nullptr);
 
   // Runs a chore on the endpoint's own thread, unless the endpoint is destroyed first.
   void Later(absl::Duration delay, std::function<void()> chore);
   // For a chore's RPC.
   Terms ChoreTerms() const;
+  // Runs an RPC that must outlast its caller on a thread of the endpoint's, with terms for that.
+  void Detach(const Terms& callers, std::function<void(const Terms&)> errand);
 
  private:
   absl::StatusOr<grpc::ByteBuffer> CallOnce(const std::string& path,
@@ -100,11 +112,15 @@ class Endpoint {
   const bool has_peers_;
   std::atomic<int> connections_to_use_;
   std::atomic<bool> down_ = false;
+  std::atomic<bool> probing_ = false;
+  std::atomic<bool> silent_ = false;
   Spinner spinner_{options_};
   std::mutex mutex_;
   std::vector<std::shared_ptr<const Connection>> connections_;
   std::stop_source closing_;
-  Workers chores_{1};  // last, so that it stops first
+  // Last, so that they stop first.
+  Workers chores_{1};
+  Workers errands_{64};
 };
 
 }  // namespace moed::transport

@@ -3,13 +3,16 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <random>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
 #include "moed/client/cpp/transport/cuda_driver.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/v1/info.pb.h"
 
 namespace moed::transport {
 namespace {
@@ -26,6 +29,53 @@ void RenewLater(Endpoint& endpoint, const std::shared_ptr<const v1::Buffer>& buf
   });
 }
 
+// Should this fail, the lease runs out.
+void DeleteHandle(Endpoint& endpoint, const std::string& handle) {
+  v1::DeleteBufferRequest request;
+  request.set_handle(handle);
+  v1::DeleteBufferResponse response;
+  // A server that has let one call wait gets no second turn of that length.
+  const absl::Duration timeout =
+      endpoint.is_silent() ? absl::Milliseconds(100) : endpoint.options().connect_timeout;
+  endpoint.Call(request, response, TermsWithin(timeout)).IgnoreError();
+}
+
+// Cancelling the RPC would drop an answer that is on its way, and with it the only copy of the
+// handle. So the RPC goes on when its caller gives up, and then deletes what it was given.
+template <typename Response, typename Request>
+absl::StatusOr<Response> CallOrUndo(Endpoint& endpoint, const Request& request,
+                                    const Terms& terms) {
+  struct Handover {
+    std::mutex mutex;
+    std::condition_variable_any answered;
+    std::optional<absl::StatusOr<Response>> answer;
+    bool abandoned = false;
+  };
+  const auto handover = std::make_shared<Handover>();
+  endpoint.Detach(terms, [&endpoint, request, handover](const Terms& longer) {
+    std::unique_lock lock(handover->mutex);
+    if (handover->abandoned) return;
+    lock.unlock();
+    Response response;
+    const absl::Status status = endpoint.Call(request, response, longer);
+    lock.lock();
+    if (!handover->abandoned) {
+      handover->answer = status.ok() ? absl::StatusOr<Response>(response) : status;
+      handover->answered.notify_one();
+    } else if (status.ok()) {
+      DeleteHandle(endpoint, response.buffer().handle());
+    }
+  });
+  std::unique_lock lock(handover->mutex);
+  if (handover->answered.wait_until(lock, terms.stop, absl::ToChronoTime(terms.deadline),
+                                    [&] { return handover->answer.has_value(); })) {
+    return *std::move(handover->answer);
+  }
+  handover->abandoned = true;
+  return terms.stop.stop_requested() ? absl::CancelledError("the call was cancelled")
+                                     : endpoint.TimedOut(terms);
+}
+
 template <typename Response, typename Request>
 absl::StatusOr<Response> AskForHandle(Endpoint& endpoint, Request& request,
                                       const BufferOptions& options, const Terms& terms) {
@@ -34,9 +84,8 @@ absl::StatusOr<Response> AskForHandle(Endpoint& endpoint, Request& request,
         endpoint.address() + " stands for any number of servers, but a buffer belongs to one");
   }
   if (options.lease.has_value()) request.set_lease_seconds(absl::ToDoubleSeconds(*options.lease));
-  Response response;
-  MOED_RETURN_IF_ERROR(endpoint.Call(request, response, terms));
-  return response;
+  if (terms.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
+  return CallOrUndo<Response>(endpoint, request, terms);
 }
 
 absl::StatusOr<Mapping> MapRegion(const v1::Region& region) {
@@ -62,10 +111,11 @@ Lease::Result Lease::Create(Endpoint& endpoint, size_t size, const BufferOptions
 Lease::Result Lease::CreateShared(Endpoint& endpoint, size_t size, const BufferOptions& options,
                                   const Terms& terms) {
   if (size == 0) return absl::InvalidArgumentError("size: is 0, expected at least 1");
-  std::random_device random;
-  const std::string name =
-      absl::StrFormat("/moeclient-%08x%08x%08x%08x", random(), random(), random(), random());
-  // Once the server has opened it, nobody needs the name, and a crash leaves nothing behind.
+  // The object has a name only until the server has opened it. Asking first keeps that time short,
+  // so that a client which is stopped while it waits for a server has nothing to leave behind.
+  v1::GetInfoResponse info;
+  MOED_RETURN_IF_ERROR(endpoint.Call(v1::GetInfoRequest(), info, terms));
+  const std::string name = NewSharedMemoryName();
   const absl::Cleanup unlinker = [&] { shm_unlink(name.c_str()); };
   MOED_ASSIGN_OR_RETURN(Mapping mapping, CreateSharedMemory(name, size));
   v1::Region region;
@@ -104,11 +154,7 @@ Lease::Lease(Endpoint& endpoint, const v1::Buffer& buffer, Mapping mapping)
 
 Lease::~Lease() {
   mapping_ = {};  // first, because CUDA forbids freeing memory that another process has mapped
-  v1::DeleteBufferRequest request;
-  request.set_handle(handle());
-  v1::DeleteBufferResponse response;
-  // Should this fail, the lease runs out.
-  endpoint_.Call(request, response, TermsWithin(endpoint_.options().connect_timeout)).IgnoreError();
+  DeleteHandle(endpoint_, handle());
 }
 
 absl::Status Touch(Endpoint& endpoint, const std::string& handle, const Terms& terms) {

@@ -18,7 +18,10 @@ struct Mapping {
 // Part of an existing POSIX shared memory object.
 absl::StatusOr<Mapping> MapSharedMemory(const std::string& name, size_t offset, size_t size);
 
-// A new object, which only this user can open. The caller unlinks the name.
+std::string NewSharedMemoryName();
+
+// A new object, which only this user can open. The caller unlinks the name. This also removes the
+// objects of clients that were killed before they could.
 absl::StatusOr<Mapping> CreateSharedMemory(const std::string& name, size_t size);
 
 }  // namespace moed::transport

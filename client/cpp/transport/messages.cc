@@ -23,6 +23,10 @@ std::vector<Method> ListMethods() {
       const FieldDescriptor& field = *exchange.field(j);
       if (field.message_type() == method.request) method.exchange_field = field.number();
     }
+    for (int j = 0; j < method.request->field_count(); ++j) {
+      const FieldDescriptor& field = *method.request->field(j);
+      if (HoldsIds(field.name())) method.id_fields.push_back(&field);
+    }
     methods.push_back(std::move(method));
   }
   return methods;
@@ -44,6 +48,10 @@ const Method* FindExchangeMethod(const Message& request) {
   if (request.GetDescriptor() == echo.request) return &echo;
   const Method* method = FindMethod(request);
   return method != nullptr && method->exchange_field != 0 ? method : nullptr;
+}
+
+bool HoldsIds(std::string_view name) {
+  return name == "ids" || name == "forced_ids" || name == "replicas" || name == "expert_map";
 }
 
 bool IsTensor(const FieldDescriptor& field) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "google/protobuf/message.h"
@@ -19,12 +20,16 @@ struct Method {
   const google::protobuf::Descriptor* response = nullptr;
   int exchange_field = 0;  // of ExchangeRequest and ExchangeResponse; 0 for none
   bool is_op = false;
+  std::vector<const FieldDescriptor*> id_fields = {};  // the request's tensors of experts' ids
 };
 
 // The unary method that takes this request, or null.
 const Method* FindMethod(const Message& request);
 // The same among those that Exchange carries. google.protobuf.Empty is its message without an op.
 const Method* FindExchangeMethod(const Message& request);
+
+// Whether the input of this name holds experts' ids.
+bool HoldsIds(std::string_view name);
 
 bool IsTensor(const FieldDescriptor& field);
 const v1::Tensor& TensorIn(const Message& message, const FieldDescriptor& field);

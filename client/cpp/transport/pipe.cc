@@ -119,10 +119,22 @@ class GrpcPipe final : public Pipe {
     void* tag = nullptr;
     bool ok = false;
     if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
+    Handle(tag, ok);
+    return true;
+  }
+
+  // The same once the stream has failed or has been cancelled.
+  void NextAfterEnd() {
+    void* tag = nullptr;
+    bool ok = false;
+    endpoint_.AwaitEnd(queue_, tag, ok);
+    Handle(tag, ok);
+  }
+
+  void Handle(void* tag, bool ok) {
     *static_cast<bool*>(tag) = false;
     failed_ |= !ok;
     if (ok && tag == &reading_) answers_.emplace_back().Swap(&incoming_);
-    return true;
   }
 
   absl::Status Await(const Terms& terms, bool reads, absl::FunctionRef<bool()> done) {
@@ -133,7 +145,7 @@ class GrpcPipe final : public Pipe {
       if (!Next(std::max(terms.deadline, absl::Now() + absl::Milliseconds(1)))) {
         context_.TryCancel();
         Finish();
-        return End(endpoint_.TimedOut(terms));
+        return End(endpoint_.TimedOut(terms, connection_.get()));
       }
     }
     if (!failed_) return absl::OkStatus();
@@ -143,15 +155,15 @@ class GrpcPipe final : public Pipe {
   // Never OK.
   grpc::Status Finish() {
     // gRPC holds the status back until every message before it has been read.
-    while (sending_ || reading_) Next(absl::InfiniteFuture());
+    while (sending_ || reading_) NextAfterEnd();
     for (failed_ = false; !failed_;) {
       StartReading();
-      Next(absl::InfiniteFuture());
+      NextAfterEnd();
     }
     grpc::Status status;
     bool finishing = true;
     call_->Finish(&status, &finishing);
-    while (finishing) Next(absl::InfiniteFuture());
+    while (finishing) NextAfterEnd();
     return status.ok() ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "it closed the stream")
                        : status;
   }

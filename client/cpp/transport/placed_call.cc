@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/util/field_mask_util.h"
 #include "moed/client/cpp/tensors.h"
+#include "moed/client/cpp/transport/narrow_ids.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::transport {
@@ -35,6 +36,18 @@ bool HasTensor(const Message& message, absl::FunctionRef<bool(const v1::Tensor&)
   return std::ranges::any_of(FieldsSetIn(message), [&](const FieldDescriptor* field) {
     return IsTensor(*field) && wanted(TensorIn(message, *field));
   });
+}
+
+// ApplyModel leaves an empty tensor for each that the caller must give. A server refuses it too.
+absl::Status CheckNoInputIsOwed(const Message& request) {
+  for (const FieldDescriptor* field : FieldsSetIn(request)) {
+    if (!IsTensor(*field)) continue;
+    const v1::Tensor& tensor = TensorIn(request, *field);
+    if (tensor.dtype() != v1::DTYPE_UNSPECIFIED || tensor.ByteSizeLong() > 0) continue;
+    return absl::InvalidArgumentError(
+        field->name() + ": is set but empty; give the tensor, or clear the field to go without it");
+  }
+  return absl::OkStatus();
 }
 
 // What the message itself holds in that field, and whether it holds elements in any other way.
@@ -117,6 +130,12 @@ PlacedCall::~PlacedCall() {
 
 absl::StatusOr<grpc::ByteBuffer> PlacedCall::Encode(const Message& request,
                                                     const CallOptions& options) {
+  if (HasNarrowIds(method_, request)) {
+    CallOptions rest = options;
+    MOED_ASSIGN_OR_RETURN(widened_, WidenIds(method_, request, rest));
+    return Encode(*widened_, rest);
+  }
+  MOED_RETURN_IF_ERROR(CheckNoInputIsOwed(request));
   if (options.inputs.empty() && options.outputs.empty() &&
       request.ByteSizeLong() < kMinBorrowedBytes) {
     return transport::Encode(request, {}, envelope_);

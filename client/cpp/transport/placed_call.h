@@ -41,6 +41,7 @@ class PlacedCall {
   const Method& method_;
   const Terms terms_;
   const std::optional<Envelope> envelope_;
+  std::unique_ptr<Message> widened_;  // the request that is sent, if it is not the caller's
   std::vector<Destination> inline_outputs_;
   std::vector<StagedOutput> staged_outputs_;
   std::unique_ptr<Lease> block_;

@@ -4,11 +4,10 @@
 #include <random>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/empty.pb.h"
+#include "moed/client/cpp/transport/forks.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::transport {
@@ -17,15 +16,6 @@ namespace {
 constexpr size_t kMaxWorkers = 256;
 constexpr int kRetries = 2;  // of an interrupted call, on each server
 constexpr absl::Duration kReconnectInterval = absl::Milliseconds(50);
-
-std::vector<std::string> SplitAddresses(const std::string& list) {
-  // gRPC's own lists, ipv4:A,B and ipv6:A,B, are one address to us.
-  if (list.starts_with("ipv4:") || list.starts_with("ipv6:")) return {list};
-  std::vector<std::string> addresses = absl::StrSplit(list, ',', absl::SkipWhitespace());
-  for (std::string& address : addresses) absl::StripAsciiWhitespace(&address);
-  if (addresses.empty()) addresses.emplace_back();
-  return addresses;
-}
 
 absl::Status GoneWithServer(const absl::Status& cause) {
   return absl::NotFoundError(absl::StrCat("handle: its server is gone: ", cause.message()));
@@ -50,6 +40,12 @@ Servers::Servers(std::string address, const ClientOptions& options)
   if (servers_.size() > 1) turn_ = std::random_device()();
 }
 
+std::shared_ptr<Servers> Servers::Make(std::string address, const ClientOptions& options) {
+  return {new Servers(std::move(address), options), [](const Servers* servers) {
+            if (!IsForkedChild()) delete servers;
+          }};
+}
+
 Terms Servers::TermsFor(const CallOptions& options) const {
   Terms terms = TermsWithin(options.timeout.value_or(timeout_), options.stop);
   terms.request_id = options.request_id;
@@ -59,8 +55,13 @@ Terms Servers::TermsFor(const CallOptions& options) const {
 
 absl::Status Servers::Try(const Message& request, Choice choice, const Terms& terms,
                           absl::FunctionRef<absl::Status(Server&)> attempt, Server* preferred) {
+  MOED_RETURN_IF_ERROR(CheckNotForked());
   const std::string handle = servers_.size() > 1 ? HandleIn(request) : "";
   const bool moves_home = choice == Choice::kHome && handle.empty() && preferred == nullptr;
+  // One timeout is too little reason to part new buffers from those that the home has.
+  if (Server& home = *home_; moves_home && home.endpoint.is_down() && HoldsBuffers(home)) {
+    home.endpoint.Recheck();
+  }
   const std::vector<Server*> candidates =
       Candidates(handle, choice, preferred != nullptr ? preferred : home_.load());
   const absl::Status status = TryEach(candidates, request, terms, [&](Server& server) {
@@ -85,12 +86,25 @@ absl::Status Servers::Explain(const Message& request, const absl::Status& failur
 }
 
 absl::Status Servers::CheckHealth(const Terms& terms) {
+  MOED_RETURN_IF_ERROR(CheckNotForked());
   for (const std::unique_ptr<Server>& each : servers_) {
     MOED_RETURN_IF_ERROR(
         TryEach({each.get()}, google::protobuf::Empty(), terms,
                 [&](Server& server) { return server.endpoint.CheckHealth(terms); }));
   }
   return absl::OkStatus();
+}
+
+std::vector<Endpoint*> Servers::endpoints() const {
+  std::vector<Endpoint*> endpoints;
+  endpoints.reserve(servers_.size());
+  for (const std::unique_ptr<Server>& server : servers_) endpoints.push_back(&server->endpoint);
+  return endpoints;
+}
+
+bool Servers::HoldsBuffers(const Server& server) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(holders_, [&](const auto& held) { return held.second == &server; });
 }
 
 void Servers::Remember(const std::string& handle, Server& holder) {

@@ -31,9 +31,10 @@ enum class Choice : uint8_t {
 // All that the copies of a client share: which server gets a call, and what follows a failure.
 class Servers {
  public:
-  Servers(std::string address, const ClientOptions& options);
+  static std::shared_ptr<Servers> Make(std::string address, const ClientOptions& options);
 
   const std::string& address() const { return address_; }
+  std::vector<Endpoint*> endpoints() const;
   Workers& workers() { return workers_; }
   Terms TermsFor(const CallOptions& options) const;
 
@@ -47,6 +48,9 @@ class Servers {
   void Forget(const std::string& handle);
 
  private:
+  Servers(std::string address, const ClientOptions& options);
+
+  bool HoldsBuffers(const Server& server);
   std::vector<Server*> Candidates(const std::string& handle, Choice choice, Server* first);
   absl::Status TryEach(const std::vector<Server*>& candidates, const Message& request,
                        const Terms& terms, absl::FunctionRef<absl::Status(Server&)> attempt);
