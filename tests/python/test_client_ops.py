@@ -32,6 +32,7 @@ def calls(x, logits):
     capped = moed.Layout(8, expert_capacity=2, drop="lightest", ranks=2)
     int8 = moed.Quantization("int8", scaling="per_row", hadamard=32)
     fp8 = moed.Quantization(group_size=32, power_of_two=True)
+    weighed = {"weigh_input": True, "want": ["y", "weights", "row_weights", "num_rows"]}
     return [
         ("route", {"logits": logits, "router": ROUTER}),
         ("route", {"logits": logits[:0], "router": ROUTER, "layout": aligned}),
@@ -44,7 +45,7 @@ def calls(x, logits):
         ("unpermute", {"y": rows.y, "slot_rows": rows.slot_rows, "x_dtype": torch.float32}),
         ("quantize", {"x": x}),
         ("quantize", {"x": x.half(), "quantization": int8}),
-        ("dispatch", {"x": x, "logits": logits, "router": ROUTER, "weigh_input": True}),
+        ("dispatch", {"x": x, "logits": logits, "router": ROUTER, **weighed}),
         ("dispatch", {"x": x, "logits": logits, "router": ROUTER, "quantization": fp8}),
         ("sort_chunks", {"x": x, "sizes": ints(6, 0, 7), "order": ints(2, 0, 1)}),
     ]

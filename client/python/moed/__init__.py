@@ -1,5 +1,6 @@
 """Mixture-of-Experts layers and their stages, on NumPy and PyTorch tensors."""
 
+import pkgutil
 from typing import TYPE_CHECKING
 
 from moed._layers import Layer, load_layer
@@ -26,6 +27,9 @@ from moed._results import (
     SortChunksResult,
     UnpermuteResult,
 )
+
+# Stubs that protoc generates from our files are the package moed.v1, wherever they were put.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from moed.client import AsyncClient, Client

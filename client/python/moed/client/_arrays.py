@@ -64,10 +64,31 @@ def check_array(field: str, value: Any) -> None:
             f"{field}: is a {type(value).__name__}; expected a NumPy array, a PyTorch tensor or a "
             "RemoteTensor"
         )
-    if is_torch(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+    if not is_torch(value):
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
+            raise ValueError(f"{field}: has masked elements, which moed would read; fill them")
+        return
+    torch = sys.modules["torch"]
+    if value.is_meta:
+        raise ValueError(f"{field}: is on the meta device, so it has no elements")
+    if value.layout != torch.strided or value.is_nested:
+        raise ValueError(f"{field}: is sparse or nested; expected a dense tensor")
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{field}: is a {type(value).__name__}, whose memory need not hold its elements; "
+            "expected a plain tensor"
+        )
+    if value.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{field}: requires grad, but calls to a server have no gradients; detach it"
         )
+
+
+def widen_ids(ids: Any) -> Any:
+    """The kernels take ids in 32 or 64 bits."""
+    if _name_of(ids.dtype) not in ("int8", "uint8", "int16", "uint16"):
+        return ids
+    return ids.int() if is_torch(ids) else ids.astype(np.int32)
 
 
 def check_writable(field: str, array: Any) -> None:

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     import numpy.typing
     import torch
 
-_CLOSE_SECONDS = 10
-
 
 @dataclass(frozen=True)
 class RemoteTensor:
@@ -101,11 +99,11 @@ class Buffer:
     def close(self) -> None:
         """Returns once the server has let go, or at once while views still need the memory."""
         if (lease := self._let_go()) is not None:
-            lease.released.wait(_CLOSE_SECONDS)
+            lease.released.wait(lease.seconds_to_release)
 
     async def aclose(self) -> None:
         if (lease := self._let_go()) is not None:
-            await asyncio.to_thread(lease.released.wait, _CLOSE_SECONDS)
+            await asyncio.to_thread(lease.released.wait, lease.seconds_to_release)
 
     def __enter__(self) -> "Buffer":
         return self

@@ -5,8 +5,11 @@ import dataclasses
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
+from moed.client import _addresses
+from moed.client._addresses import Address
 from moed.client._buffers import Buffer, RemoteTensor
 from moed.client._credentials import Credentials, File
+from moed.client._load import sum_load
 from moed.client._ops import AwaitableOps, BlockingOps, Op
 from moed.client._server import Server
 from moed.client._servers import CallOptions, Servers
@@ -28,20 +31,10 @@ class _OptionChanges(TypedDict, total=False):
     load_counter: str | None
 
 
-def _split_addresses(address: str | Sequence[str]) -> list[str]:
-    if isinstance(address, str):
-        # gRPC's own lists, ipv4:A,B and ipv6:A,B, are one address to us.
-        address = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
-    addresses = [each.strip() for each in address if each.strip()]
-    if not addresses:
-        raise ValueError("address: is empty; expected HOST:PORT or unix:PATH")
-    return addresses
-
-
 class _AnyClient:
     def __init__(
         self,
-        address: str | Sequence[str] = "127.0.0.1:50051",
+        address: Address | Sequence[Address] = "127.0.0.1:50051",
         *,
         timeout: float | None = 60.0,
         connect_timeout: float = 3.0,
@@ -51,11 +44,12 @@ class _AnyClient:
         tls_key: File | None = None,
         tls_server_name: str | None = None,
         token_file: File | None = None,
+        insecure: bool = False,
     ) -> None:
-        """`address` is HOST:PORT, unix:PATH or several of them. The first call connects."""
+        """`address` is HOST:PORT, a socket's path or several of them. The first call connects."""
         self._options = CallOptions(timeout, wait_for_server)
-        credentials = Credentials(tls_ca, tls_cert, tls_key, tls_server_name, token_file)
-        servers = [Server(each, credentials, connect_timeout) for each in _split_addresses(address)]
+        credentials = Credentials(tls_ca, tls_cert, tls_key, tls_server_name, token_file, insecure)
+        servers = [Server(each, credentials, connect_timeout) for each in _addresses.split(address)]
         self._session = Session(Servers(servers))
 
     def with_options(self: AnyClient, **changes: "Unpack[_OptionChanges]") -> AnyClient:
@@ -83,8 +77,8 @@ class Client(_AnyClient, BlockingOps):
     def get_load(
         self, name: str | None = None, *, reset: bool = False, remove: bool = False
     ) -> dict[str, Any]:
-        """The running counts of choices per expert, by the name of their load_counter."""
-        return run(self._session.get_load(self._options, name, reset, remove))
+        """The counts of choices per expert over all servers, by the name of their load_counter."""
+        return run(sum_load(self._session.servers, self._options, name, reset, remove))
 
     def create_buffer(self, size: int, *, lease: float | None = None) -> Buffer:
         """Zeroed memory on the server's device. It outlives a dead client by `lease` seconds."""
@@ -151,7 +145,7 @@ class AsyncClient(_AnyClient, AwaitableOps):
     async def get_load(
         self, name: str | None = None, *, reset: bool = False, remove: bool = False
     ) -> dict[str, Any]:
-        return await run_async(self._session.get_load(self._options, name, reset, remove))
+        return await run_async(sum_load(self._session.servers, self._options, name, reset, remove))
 
     async def create_buffer(self, size: int, *, lease: float | None = None) -> Buffer:
         return await run_async(self._session.create_buffer(self._options, size, lease))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import grpc
 
+from moed.client._addresses import stays_on_host
+
 File = str | os.PathLike[str]
 
 _MAX_FILE_MIB = 4
@@ -18,11 +20,16 @@ class Credentials:
     tls_key: File | None
     tls_server_name: str | None
     token_file: File | None
+    insecure: bool
+
+    @property
+    def uses_tls(self) -> bool:
+        return (self.tls_ca, self.tls_cert, self.tls_server_name) != (None, None, None)
 
     def read_tls(self) -> grpc.ChannelCredentials | None:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("tls_cert: a client certificate and its tls_key go together")
-        if self.tls_ca is None and self.tls_cert is None and self.tls_server_name is None:
+        if not self.uses_tls:
             return None
         return grpc.ssl_channel_credentials(
             root_certificates=_read_pem(self.tls_ca, "CERTIFICATE"),
@@ -30,7 +37,7 @@ class Credentials:
             certificate_chain=_read_pem(self.tls_cert, "CERTIFICATE"),
         )
 
-    def read_headers(self) -> tuple[tuple[str, str], ...]:
+    def read_headers(self, address: str) -> tuple[tuple[str, str], ...]:
         if self.token_file is None:
             return ()
         lines = (line.strip() for line in _read_text(self.token_file).splitlines())
@@ -39,6 +46,11 @@ class Credentials:
             raise ValueError(f"{self.token_file}: holds no token")
         if not re.fullmatch("[!-~]+", token):
             raise ValueError(f"{self.token_file}: its first token is not one word of ASCII")
+        if not (self.uses_tls or self.insecure or stays_on_host(address)):
+            raise ValueError(
+                f"{self.token_file}: its token would go to {address} in clear text; use TLS, or "
+                "allow that with insecure=True"
+            )
         return (("authorization", f"Bearer {token}"),)
 
 

@@ -60,6 +60,19 @@ class _Keeper:
 _keeper = _Keeper()
 
 
+def this_process() -> object:
+    """Unlike a process id, it takes no system call and is never used again."""
+    return _keeper
+
+
+def check_made_here(maker: object) -> None:
+    if maker is not _keeper:
+        raise RuntimeError(
+            "this process was forked after the client was made, and gRPC's connections stay with "
+            "the parent; make a new client"
+        )
+
+
 def post(job: Callable[[], object]) -> None:
     if _keeper.started.acquire(blocking=False):
         threading.Thread(target=_keeper.run, name="moed-keeper", daemon=True).start()

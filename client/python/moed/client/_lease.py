@@ -1,23 +1,29 @@
 """A handle on a server, and the memory that it stands for in this process."""
 
 import contextlib
+import fcntl
 import math
 import mmap
 import os
+import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from moed.client import _cuda, _keeper
 from moed.client._api import Message, new_request
-from moed.client._server import Server
+from moed.client._server import PROBE_SECONDS, Server
 
 _DELETE_SECONDS = 5
+_CLOSE_SECONDS = 10
 _LEAST_RENEWAL_SECONDS = 0.05
+# The C++ client uses it too. An object so named is locked for as long as its maker needs the name.
+_NAME_PREFIX = "moed-shared-"
 
 
 @dataclass
@@ -58,15 +64,42 @@ def map_region(region: Message, read_only: bool = False) -> Mapping:
     return Mapping(np.frombuffer(pages, np.uint8).ctypes.data + lead, None, read_only, pages)
 
 
-def reserve_shared_memory(name: str, size: int) -> None:
-    """Takes the pages now. Touching one that /dev/shm has no room for would kill the process."""
+@contextlib.contextmanager
+def new_shared_memory(size: int) -> Iterator[str]:
+    """Gives the name of a new object, and then unlinks it."""
+    _remove_orphans()
+    name = _NAME_PREFIX + secrets.token_hex(16)
     file = os.open(shared_memory_path(name), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        os.posix_fallocate(file, 0, size)
-    except OSError as error:
-        raise OSError(error.errno, f"size: /dev/shm cannot hold {size} more bytes") from error
+        fcntl.flock(file, fcntl.LOCK_SH)
+        try:
+            # Now, since touching a page that /dev/shm has no room for would kill the process.
+            os.posix_fallocate(file, 0, size)
+        except OSError as error:
+            raise OSError(error.errno, f"size: /dev/shm cannot hold {size} more bytes") from error
+        yield name
     finally:
+        Path(shared_memory_path(name)).unlink(missing_ok=True)
         os.close(file)
+
+
+def _remove_orphans() -> None:
+    """Those of clients that were killed before they could unlink them."""
+    for path in Path("/dev/shm").glob(f"{_NAME_PREFIX}*"):
+        with contextlib.suppress(OSError), open(path, "rb", opener=_open_at_once) as file:
+            # An empty one may be so new that its maker has yet to lock it.
+            if file.read(1):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def give_back(server: Server, response: Message) -> None:
+    """Deletes the handle in an answer that nobody has waited for."""
+    _keeper.post(Lease(server, response.buffer).release)
 
 
 class Lease:
@@ -78,9 +111,17 @@ class Lease:
         self.size: int = buffer.size
         self.mapping: Mapping | None = None
         self.released = threading.Event()
+        self._maker = _keeper.this_process()
         self._interval: float = max(buffer.lease_seconds / 3, _LEAST_RENEWAL_SECONDS)
         self.due = time.monotonic() + self._interval
         _keeper.start_renewing(self)
+
+    @property
+    def seconds_to_release(self) -> float:
+        """How long it is worth waiting for `released`."""
+        if self._maker is not _keeper.this_process():
+            return 0  # a forked child leaves it to its parent
+        return PROBE_SECONDS if self.server.is_down else _CLOSE_SECONDS
 
     def renew(self) -> None:
         self.due = time.monotonic() + self._interval

@@ -18,6 +18,8 @@ from moed.client._servers import check_message_bytes
 # They save work on the rows past num_rows, which a server leaves out anyway.
 _LOCAL_ONLY = ("unused_rows", "max_choices")
 
+_HOLD_IDS = ("ids", "forced_ids", "replicas", "expert_map")
+
 _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
 
 # Gives the place of an array that lies in a mapped buffer.
@@ -50,7 +52,7 @@ def _write_slice(place: RemoteTensor, message: Message) -> None:
 
 
 def _is_added_to(name: str, given: object) -> bool:
-    """As in the local ops. The server would overwrite, so that is done here."""
+    """As in the local ops. A server can add only to what is in its buffers."""
     return name == "expert_load" and not isinstance(given, RemoteTensor)
 
 
@@ -145,6 +147,8 @@ class OpCall:
         return place
 
     def _write_input(self, name: str, value: Any, tensor: Message) -> None:
+        if name in _HOLD_IDS and _arrays.is_array(value):
+            value = _arrays.widen_ids(value)
         place = self._find_in_buffer(name, value)
         if max(value.shape, default=0) >= 2**31:
             raise ValueError(f"{name}: has shape {list(value.shape)}; expected sizes below 2^31")
@@ -196,12 +200,16 @@ class OpCall:
         for name, value in described.items():
             if name.endswith("_dtype") and value is not None:
                 described[name] = _arrays.find_dtype(name, value).name
+            elif name in _HOLD_IDS and _arrays.is_array(value):
+                described[name] = "int32", tuple(value.shape)
             elif isinstance(value, RemoteTensor) or _arrays.is_array(value):
                 described[name] = _arrays.find_dtype(name, value.dtype).name, tuple(value.shape)
         if described.get("mask") is not None and described.get("layout") is not None:
             # Only a local op needs this bound, and any value gives the same names.
             described["layout"] = dataclasses.replace(described["layout"], max_choices=1)
-        return [*_native.describe(self._op.name, described)]
+        # A server leaves out the weights that it has applied.
+        applied = ("weights", "row_weights") if arguments.get("weigh_input") else ()
+        return [name for name in _native.describe(self._op.name, described) if name not in applied]
 
     def _read_output(self, name: str, tensor: Message) -> Any:
         dtype, shape = _arrays.BY_API_NUMBER[tensor.dtype], tuple(tensor.shape)

@@ -1,17 +1,22 @@
 """One server's address, and the connection to it."""
 
+import dataclasses
 import time
 from typing import Any
 
 import grpc
 
-from moed.client import _keeper
-from moed.client._api import Message, message_type, method_of
+from moed.client import _addresses
+from moed.client._api import Message, method_of
+from moed.client._connection import Connection
 from moed.client._credentials import Credentials
 from moed.client._errors import ServerError, UnavailableError, UnreachableError, error_for
 
-# How long other servers are preferred to one that has failed.
-_SHUN_SECONDS = 1.0
+PROBE_SECONDS = 0.25
+
+# The two messages of grpc.health.v1, serialized.
+_HEALTH_REQUEST = b"\n\x0bmoed.v1.Moe"
+_SERVING = b"\x08\x01"
 
 # gRPC has no flag for a call that never left, only these texts. Were they to change, fewer calls
 # would be retried, never more.
@@ -24,46 +29,59 @@ _NEVER_LEFT = (
 )
 
 
-class Connection:
-    """A channel, which closes once no call, stream or server refers to this object."""
-
-    def __init__(self, channel: grpc.Channel, headers: tuple[tuple[str, str], ...]) -> None:
-        self.channel = channel
-        self._headers = headers
-        self._methods: dict[str, Any] = {}
-        _keeper.when_collected(self, channel.close)
-
-    def method(self, name: str) -> Any:
-        """Takes a serialized request."""
-        if name not in self._methods:
-            parse = message_type(f"{name}Response").FromString
-            self._methods[name] = self.channel.unary_unary(f"/moed.v1.Moe/{name}", None, parse)
-        return self._methods[name]
-
-    def headers(self, request_id: str | None = None) -> tuple[tuple[str, str], ...]:
-        return (*self._headers, ("x-request-id", request_id)) if request_id else self._headers
-
-
 class Server:
     def __init__(self, address: str, credentials: Credentials, connect_timeout: float) -> None:
         self.address = address
-        self._credentials = credentials
-        self._connect_timeout = connect_timeout
-        self._failed_at = -_SHUN_SECONDS
+        self.is_balanced = _addresses.is_balanced(address)
+        # From a failure or a timeout, until it passes a health check.
+        self.is_down = False
         # The MoE layers that it runs. None until it is asked, and again once a call has failed.
         self.layers: frozenset[int] | None = None
+        self._credentials = credentials
+        self._connect_timeout = connect_timeout
+        self._next_probe = 0.0
         self._connection: Connection | None = self._open()  # reports a bad file at once
 
-    @property
-    def is_balanced(self) -> bool:
-        """Whether gRPC spreads the calls over all that the address stands for."""
-        return self.address.startswith("dns:") or (
-            self.address.startswith(("ipv4:", "ipv6:")) and "," in self.address
-        )
+    def members(self) -> list["Server"]:
+        """One for each address that gRPC spreads the calls over."""
+        if not self.is_balanced:
+            return [self]
+        addresses, credentials = _addresses.resolve(self.address), self._credentials
+        if not addresses:
+            raise UnreachableError(f"cannot list the servers at {self.address}")
+        if credentials.uses_tls and credentials.tls_server_name is None:
+            host, _ = _addresses.hosts_of(self.address)[0]
+            credentials = dataclasses.replace(credentials, tls_server_name=host)
+        return [Server(each, credentials, self._connect_timeout) for each in addresses]
 
-    @property
-    def is_shunned(self) -> bool:
-        return time.monotonic() < self._failed_at + _SHUN_SECONDS
+    def suspect(self, used: Connection) -> None:
+        """After a call that was given up, which may mean no more than a short deadline."""
+        if not self.is_balanced:
+            self.is_down = True
+            self.probe()
+        elif used.has_answered and self._connection is used:
+            # A new channel leaves out a frozen server, which never finishes the handshake.
+            self._connection = None
+
+    def probe(self) -> None:
+        """Asks in the background whether it serves again, unless it was asked a moment ago."""
+        if time.monotonic() < self._next_probe:
+            return
+        self._next_probe = time.monotonic() + self._connect_timeout + PROBE_SECONDS
+        try:
+            connection = self.connect()
+        except (OSError, ValueError):  # of its files, which a call to it will report
+            return
+
+        def conclude(call: Any) -> None:
+            if call.code() != grpc.StatusCode.OK:
+                self.explain(call, connection)
+            elif call.result() == _SERVING:
+                self.is_down = False
+            self._next_probe = time.monotonic() + PROBE_SECONDS * self.is_down
+
+        check: Any = connection.channel.unary_unary("/grpc.health.v1.Health/Check")
+        check.future(_HEALTH_REQUEST, self._connect_timeout).add_done_callback(conclude)
 
     def connect(self) -> Connection:
         connection = self._connection
@@ -75,14 +93,14 @@ class Server:
         """For a call that nobody waits for. Gives gRPC's future."""
         connection = self.connect()
 
-        def note_failure(call: Any) -> None:
+        def conclude(call: Any) -> None:
             if call.code() != grpc.StatusCode.OK:
                 self.explain(call, connection)
 
         future = connection.method(method_of(request)).future(
             request.SerializeToString(), timeout, connection.headers()
         )
-        future.add_done_callback(note_failure)
+        future.add_done_callback(conclude)
         return future
 
     def explain(self, failure: Any, used: Connection) -> ServerError:
@@ -92,7 +110,7 @@ class Server:
         lost = code in ("UNAVAILABLE", "CANCELLED")
         never_left = lost and details.startswith(_NEVER_LEFT)
         if lost:
-            self._failed_at = time.monotonic()
+            self.is_down = True
         self.layers = None  # another server may have taken its address
         # A new channel reads the files again, and does not wait out the old one's backoff.
         if (never_left or code == "UNAUTHENTICATED") and self._connection is used:
@@ -114,13 +132,19 @@ class Server:
             "grpc.enable_http_proxy": 0,
             # Finds out a host that has vanished in the middle of a call.
             "grpc.keepalive_time_ms": 20_000,
+            # By default gRPC stops after two pings, and so in the middle of a long call.
+            "grpc.http2.max_pings_without_data": 0,
             "grpc.use_local_subchannel_pool": 1,
         }
         if self.is_balanced:
             options["grpc.lb_policy_name"] = "round_robin"
-        tls, headers = self._credentials.read_tls(), self._credentials.read_headers()
-        if tls is None or self.address.startswith(("unix:", "unix-abstract:")):
-            return Connection(grpc.insecure_channel(self.address, [*options.items()]), headers)
+        tls, headers = self._credentials.read_tls(), self._credentials.read_headers(self.address)
+        if tls is None or _addresses.is_unix_socket(self.address):
+            return Connection(
+                self.address, grpc.insecure_channel(self.address, [*options.items()]), headers
+            )
         if self._credentials.tls_server_name is not None:
             options["grpc.ssl_target_name_override"] = self._credentials.tls_server_name
-        return Connection(grpc.secure_channel(self.address, tls, [*options.items()]), headers)
+        return Connection(
+            self.address, grpc.secure_channel(self.address, tls, [*options.items()]), headers
+        )

@@ -1,9 +1,10 @@
 """Which server gets a call, and which calls are sent again."""
 
+import functools
 import itertools
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import grpc
@@ -65,6 +66,8 @@ class Call:
     # Whether it may be sent again when it may already have run.
     repeatable: bool = False
     names_handle: bool = False
+    # Takes an answer that came after the caller had given up.
+    undo: Callable[[Server, Message], None] | None = None
 
     def run(
         self, options: CallOptions, deadline: float | None = None
@@ -78,11 +81,22 @@ class Call:
                 connection = server.connect()
                 method = connection.method(method_of(self.request))
                 headers = connection.headers(options.request_id)
+                undo = self.undo and functools.partial(self.undo, server)
+                number = connection.begin_call(deadline)
                 try:
-                    return (yield Rpc(method, payload, seconds_until(deadline), headers)), server
+                    response = yield Rpc(method, payload, seconds_until(deadline), headers, undo)
                 except grpc.RpcError as failure:
                     failures.append(server.explain(failure, connection))
+                except GeneratorExit:  # as under asyncio.wait_for
+                    server.suspect(connection)
+                    raise
+                else:
+                    connection.has_answered = True
+                    return response, server
+                finally:
+                    connection.end_call(number)
                 if isinstance(failures[-1], DeadlineExceededError):
+                    server.suspect(connection)
                     raise options.too_late(server.address)
                 if not self._may_go_on(failures[-1]):
                     raise failures[-1]
@@ -129,4 +143,7 @@ class Servers:
 
     def _starting_at(self, index: int) -> list[Server]:
         rotated = self._servers[index:] + self._servers[:index]
-        return sorted(rotated, key=lambda server: server.is_shunned)
+        for server in rotated:
+            if server.is_down:
+                server.probe()
+        return sorted(rotated, key=lambda server: server.is_down)

@@ -1,8 +1,6 @@
 """What the blocking and the asyncio client share: every call, as steps."""
 
 import contextlib
-import os
-import secrets
 import sys
 import threading
 import weakref
@@ -13,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from moed._results import Result
-from moed.client import _arrays, _cuda, _lease
+from moed.client import _arrays, _cuda, _keeper, _lease
 from moed.client._api import Message, as_dict, new_request
 from moed.client._buffers import Buffer, RemoteTensor
 from moed.client._errors import DeadlineExceededError, UnavailableError
 from moed.client._lease import Lease, Memory
 from moed.client._op_call import OpCall
 from moed.client._ops import Op
-from moed.client._server import Server
+from moed.client._server import PROBE_SECONDS, Server
 from moed.client._servers import Call, CallOptions, Servers
 from moed.client._steps import Steps
 
@@ -34,9 +32,11 @@ class Session:
         # Replaced, never changed, so that any thread can read it.
         self._memories: dict[str, weakref.ref[Memory]] = {}
         self._adding = threading.Lock()
+        self._maker = _keeper.this_process()
 
     @property
     def servers(self) -> Servers:
+        _keeper.check_made_here(self._maker)
         if self._servers is None:
             raise ValueError("the client is closed")
         return self._servers
@@ -84,14 +84,6 @@ class Session:
             raise failures[0]
         return infos
 
-    def get_load(
-        self, options: CallOptions, name: str | None, reset: bool, remove: bool
-    ) -> Steps[dict[str, Any]]:
-        request = new_request("GetLoad", name=name, reset=reset, remove=remove)
-        call = Call(request, self.servers.home_first(), repeatable=not (reset or remove))
-        response, _ = yield from call.run(options)
-        return {each.name: np.array(each.counts, np.int64) for each in response.counters}
-
     def create_buffer(self, options: CallOptions, size: int, lease: float | None) -> Steps[Buffer]:
         request = new_request("CreateBuffer", size=_check_size(size), lease_seconds=lease)
         memory, _ = yield from self._take_lease(options, request)
@@ -109,13 +101,15 @@ class Session:
     def create_shared_buffer(
         self, options: CallOptions, size: int, lease: float | None
     ) -> Steps[Buffer]:
-        name = f"/moed-client-{secrets.token_hex(16)}"
-        try:
-            _lease.reserve_shared_memory(name, _check_size(size))
-            return (yield from self.import_shared_memory(options, name, size, 0, False, lease))
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(_lease.shared_memory_path(name))
+        _check_size(size)
+        # The object has a name only until the server has opened it. Asking first keeps that time
+        # short, so that a client which is stopped while it waits has nothing to leave behind.
+        deadline, servers = options.deadline(), (yield from self._home_first())
+        yield from Call(new_request("GetInfo"), servers, repeatable=True).run(options, deadline)
+        with _lease.new_shared_memory(size) as name:
+            return (
+                yield from self.import_shared_memory(options, name, size, 0, False, lease, deadline)
+            )
 
     def import_shared_memory(
         self,
@@ -125,6 +119,7 @@ class Session:
         offset: int,
         read_only: bool,
         lease: float | None,
+        deadline: float | None = None,
     ) -> Steps[Buffer]:
         shared = {"name": "/" + name.removeprefix("/"), "offset": offset, "size": _check_size(size)}
         request = new_request(
@@ -133,7 +128,7 @@ class Session:
             read_only=read_only,
             lease_seconds=lease,
         )
-        memory, _ = yield from self._take_lease(options, request)
+        memory, _ = yield from self._take_lease(options, request, deadline=deadline)
         memory.lease.mapping = _lease.map_region(request.region, read_only)
         return Buffer(memory)
 
@@ -200,23 +195,39 @@ class Session:
         return response
 
     def _take_lease(
-        self, options: CallOptions, request: Message, handle: str | None = None
+        self,
+        options: CallOptions,
+        request: Message,
+        handle: str | None = None,
+        deadline: float | None = None,
     ) -> Steps[tuple[Memory, Message]]:
-        servers = self.servers.home_first() if handle is None else self.servers_for([handle])
+        deadline = deadline or options.deadline()
+        servers = (yield from self._home_first()) if handle is None else self.servers_for([handle])
         if balanced := [server.address for server in servers if server.is_balanced]:
             raise ValueError(
                 f"{balanced[0]}: spreads calls over several servers, but a buffer belongs to one; "
                 "list their addresses instead"
             )
         # A buffer that a lost answer leaves behind goes when its lease runs out.
-        call = Call(request, servers, repeatable=handle is None, names_handle=handle is not None)
-        response, server = yield from call.run(options)
+        call = Call(request, servers, handle is None, handle is not None, _lease.give_back)
+        known = self.servers  # the client may be closed meanwhile
+        response, server = yield from call.run(options, deadline)
         memory = Memory(Lease(server, response.buffer))
-        self.servers.home = server
+        if handle is None:
+            known.home = server
         with self._adding:
             living = {name: each for name, each in self._memories.items() if each() is not None}
             self._memories = {**living, memory.lease.handle: weakref.ref(memory)}
         return memory, response
+
+    def _home_first(self) -> Steps[list[Server]]:
+        """One timeout is too little reason to part new buffers from those that the home has."""
+        home, memories = self.servers.home, (each() for each in self._memories.values())
+        if home.is_down and any(each and each.lease.server is home for each in memories):
+            with contextlib.suppress(UnavailableError, DeadlineExceededError):
+                yield from _ask(home, CallOptions(PROBE_SECONDS, wait_for_server=False))
+                home.is_down = False
+        return self.servers.home_first()
 
     def _locate(self, array: Any) -> RemoteTensor | None:
         if not self._memories or array.nbytes == 0:
@@ -250,13 +261,13 @@ def _running(
 ) -> Steps[list[Server]]:
     """The servers that run a layer, and after them those that may."""
     for server in servers:
-        if server.layers is None and not server.is_shunned:
+        if server.layers is None and not server.is_down:
             with contextlib.suppress(UnavailableError):
                 yield from _ask(server, replace(options, wait_for_server=False), deadline)
     known = [server for server in servers if layer in (server.layers or ())]
     unknown = [server for server in servers if server.layers is None]
     # Where none has the layer, any of them says which it has.
-    return known + unknown or servers
+    return sorted(known + unknown, key=lambda server: server.is_down) or servers
 
 
 def _check_size(size: int) -> int:

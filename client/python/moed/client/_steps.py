@@ -6,7 +6,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +16,9 @@ from moed.client._api import Message
 
 T = TypeVar("T")
 
+# How long an RPC with an `undo` may outlast its caller.
+_UNDO_SECONDS = 60
+
 
 @dataclass
 class Rpc:
@@ -23,11 +26,36 @@ class Rpc:
     request: bytes
     timeout: float | None
     headers: tuple[tuple[str, str], ...]
+    # Cancelling drops an answer that is on its way. With this, the RPC goes on when its caller
+    # gives up, and the answer comes here.
+    undo: Callable[[Message], None] | None
+
+    def start(self) -> Any:
+        timeout = self.timeout
+        if timeout is not None and self.undo is not None:
+            timeout += _UNDO_SECONDS
+        return self.method.future(self.request, timeout, self.headers)
+
+    def abandon(self, call: Any) -> None:
+        if (undo := self.undo) is None:
+            call.cancel()
+        else:
+            call.add_done_callback(lambda _: call.exception() or undo(call.result()))
 
 
 @dataclass
 class Pause:
     seconds: float
+
+
+class Overdue(grpc.RpcError):
+    """A timeout that gRPC has not reported."""
+
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode.DEADLINE_EXCEEDED
+
+    def details(self) -> str:
+        return ""
 
 
 # An Rpc is answered with its response, or by raising grpc.RpcError.
@@ -69,7 +97,17 @@ async def run_async(steps: Steps[T]) -> T:
 def _wait_for(step: Rpc | Pause) -> Message:
     if isinstance(step, Pause):
         return time.sleep(step.seconds)
-    return step.method(step.request, step.timeout, step.headers)
+    if step.undo is None:
+        return step.method(step.request, step.timeout, step.headers)
+    call = step.start()
+    try:
+        return call.result(step.timeout)
+    except grpc.FutureTimeoutError:
+        step.abandon(call)
+        raise Overdue from None
+    except BaseException:
+        step.abandon(call)
+        raise
 
 
 async def _await(step: Rpc | Pause) -> Message:
@@ -84,11 +122,17 @@ async def _await(step: Rpc | Pause) -> Message:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(done.set)
 
-    call = step.method.future(step.request, step.timeout, step.headers)
+    call = step.start()
     call.add_done_callback(wake)
+    alarm = None if step.timeout is None else loop.call_later(step.timeout, done.set)
     try:
         await done.wait()
-    except asyncio.CancelledError:
-        call.cancel()
+        if not call.done():
+            raise Overdue
+    except BaseException:
+        step.abandon(call)
         raise
+    finally:
+        if alarm is not None:
+            alarm.cancel()
     return call.result()

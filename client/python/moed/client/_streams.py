@@ -4,7 +4,7 @@ import asyncio
 import collections
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ import grpc
 
 from moed.client import _keeper
 from moed.client._api import Message, message_type
-from moed.client._errors import ServerError, UnavailableError, error_for
+from moed.client._errors import UnavailableError, UnreachableError, error_for
 from moed.client._ops import AwaitableOps, Op, PendingOps
 from moed.client._server import Server
 from moed.client._servers import CallOptions, seconds_until
@@ -22,66 +22,103 @@ from moed.client._session import Session
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 
 
+class _Answer(Future[Any]):
+    """It fails at once in a forked child, which lacks the thread that would settle it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._maker = _keeper.this_process()
+
+    def result(self, timeout: float | None = None) -> Any:
+        _keeper.check_made_here(self._maker)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        _keeper.check_made_here(self._maker)
+        return super().exception(timeout)
+
+
 @dataclass
 class _Pending:
+    request: bytes
     decode: Callable[[Message], Any]
     deadline: float | None
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any] = field(default_factory=_Answer)
 
 
 class _Exchange:
-    """One gRPC stream, and the thread that reads its answers."""
+    """One gRPC stream to the first server that can be reached, and the thread that reads it."""
 
-    def __init__(
-        self, server: Server, options: CallOptions, request: bytes, pending: _Pending
-    ) -> None:
-        self._server = server
+    def __init__(self, servers: list[Server], options: CallOptions, first: _Pending) -> None:
+        self._untried = iter(servers)
         self._options = options
-        self._connection = server.connect()
-        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._pending: collections.deque[_Pending] = collections.deque()
+        self._pending = collections.deque([first])
         self._changed = threading.Condition()
+        self._finishing = False
         self._ended = False
         self._timed_out: _Pending | None = None
-        self.send(request, pending)  # so that a failure to connect has a call to be reported to
-        start: Any = self._connection.channel.stream_stream(
-            "/moed.v1.Moe/Exchange", None, message_type("ExchangeResponse").FromString
-        )
-        self._answers: Any = start(
-            iter(self._requests.get, None), metadata=self._connection.headers(options.request_id)
-        )
+        self._open(next(self._untried))
         threading.Thread(target=self._read, name="moed-stream", daemon=True).start()
         if options.timeout is not None:
             threading.Thread(target=self._watch, name="moed-stream-watch", daemon=True).start()
 
-    def send(self, request: bytes, pending: _Pending) -> bool:
+    def send(self, pending: _Pending) -> bool:
         """False once the stream has ended."""
         with self._changed:
             if not self._ended:
                 self._pending.append(pending)
-                self._requests.put(request)
+                self._requests.put(pending.request)
             return not self._ended
 
     def finish(self) -> None:
         """Lets the calls that were sent run, and then ends the stream."""
-        self._requests.put(None)
+        with self._changed:
+            self._finishing = True
+            self._requests.put(None)
 
-    def _read(self) -> None:
-        failure: ServerError = UnavailableError(f"{self._server.address}: ended the stream")
+    def _open(self, server: Server) -> None:
+        self._server, self._connection = server, server.connect()
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        for pending in self._pending:
+            self._requests.put(pending.request)
+        if self._finishing:
+            self._requests.put(None)
+        start: Any = self._connection.channel.stream_stream(
+            "/moed.v1.Moe/Exchange", None, message_type("ExchangeResponse").FromString
+        )
+        self._answers: Any = start(
+            iter(self._requests.get, None),
+            metadata=self._connection.headers(self._options.request_id),
+        )
+
+    def _read_to_end(self) -> Exception:
         try:
             for answer in self._answers:
+                self._connection.has_answered = True
                 self._settle(self._pending.popleft(), answer)
         except grpc.RpcError as error:
             if self._timed_out is None:
-                failure = self._server.explain(error, self._connection)
-            else:
-                failure = UnavailableError(
-                    "the stream has ended, because an earlier call timed out"
-                )
-        with self._changed:
-            self._ended = True
-            self._changed.notify()
-        self.finish()
+                return self._server.explain(error, self._connection)
+            self._server.suspect(self._connection)
+            return UnavailableError("the stream has ended, because an earlier call timed out")
+        return UnavailableError(f"{self._server.address}: ended the stream")
+
+    def _read(self) -> None:
+        while not self._ended:
+            failure = self._read_to_end()
+            with self._changed:
+                self._requests.put(None)
+                # Calls that never left go to the next server.
+                goes_on = isinstance(failure, UnreachableError) and self._timed_out is None
+                server = next(self._untried, None) if goes_on else None
+                try:
+                    if server is not None:
+                        self._open(server)
+                        continue
+                except (OSError, ValueError) as bad_file:
+                    failure = bad_file
+                self._ended = True
+                self._changed.notify()
         while self._pending:
             pending = self._pending.popleft()
             late = pending is self._timed_out
@@ -126,26 +163,35 @@ class _Sender:
         self._last: Future[Any] | None = None
         self._closed = False
         self._lock = threading.Lock()
+        self._maker = _keeper.this_process()
 
     def send_op(self, op: Op, arguments: Mapping[str, Any]) -> Future[Any]:
         call = self._session.prepare(self._options, op, arguments)
         request = message_type("ExchangeRequest")(**{op.name: call.request}).SerializeToString()
-        return self.send(request, lambda answer: call.result(getattr(answer, op.name)))
+        return self.send(
+            request, lambda answer: call.result(getattr(answer, op.name)), call.handles
+        )
 
-    def send(self, request: bytes, decode: Callable[[Message], Any]) -> Future[Any]:
-        pending = _Pending(decode, self._options.deadline())
+    def send(
+        self, request: bytes, decode: Callable[[Message], Any], handles: Collection[str] = ()
+    ) -> Future[Any]:
+        _keeper.check_made_here(self._maker)
+        pending = _Pending(request, decode, self._options.deadline())
         pending.future.set_running_or_notify_cancel()  # what is sent cannot be called back
         with self._lock:
             if self._closed:
                 raise ValueError("the stream is closed")
-            if self._exchange is None or not self._exchange.send(request, pending):
-                server = self._session.servers.home_first()[0]
-                self._exchange = _Exchange(server, self._options, request, pending)
+            if self._exchange is None or not self._exchange.send(pending):
+                session = self._session
+                servers = session.servers_for(handles) if handles else session.servers.home_first()
+                self._exchange = _Exchange(servers, self._options, pending)
             self._last = pending.future
         return pending.future
 
     def close(self) -> list[Future[Any]]:
         """Gives what to wait for."""
+        if self._maker is not _keeper.this_process():
+            return []  # a forked child leaves the stream to its parent
         with self._lock:
             self._closed = True
             if self._exchange is not None:
