@@ -6,6 +6,7 @@
 #include "moed/kernels/dispatch/dispatch.h"
 #include "moed/kernels/experts/experts.h"
 #include "moed/kernels/forward/forward.h"
+#include "moed/kernels/op_list.h"
 #include "moed/kernels/permute/permute.h"
 #include "moed/kernels/permute/permute_gradient.h"
 #include "moed/kernels/plan/plan.h"

@@ -135,14 +135,12 @@ absl::StatusOr<StoredTensor> CheckDescription(const std::string& name, Descripti
     return Invalid("tensor ", name, " has no data_offsets of the form [begin, end]");
   }
   const uint64_t bytes = range->back() - range->front();
-  if (const DType known = StoredDtype(*dtype); known != DType::kNone) {
-    uint64_t needed = SizeOf(known);
+  if (const DTypeInfo* known = FindDType(*dtype)) {
+    uint64_t bits = known->bits;
     for (const uint64_t size : *shape) {
-      if (__builtin_mul_overflow(needed, size, &needed)) {
-        needed = std::numeric_limits<uint64_t>::max();
-      }
+      if (__builtin_mul_overflow(bits, size, &bits)) bits = std::numeric_limits<uint64_t>::max();
     }
-    if (needed != bytes) {
+    if (bits % 8 != 0 || bits / 8 != bytes) {
       return Invalid("tensor ", name, " has ", bytes, " bytes, which is not the size of ", *dtype,
                      " [", absl::StrJoin(*shape, ", "), "]");
     }

@@ -6,19 +6,14 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "moed/kernels/op_list.h"
 
 namespace moed::cli {
 namespace {
 
+#define MOED_COMMAND(Op, name, summary) {name, Action::kOp, #Op, summary},
 constexpr Command kCommands[] = {
-    {"forward", Action::kOp, "Forward", "run tokens through a layer of the server's model"},
-    {"route", Action::kOp, "Route", "pick each token's experts and weigh them"},
-    {"plan", Action::kOp, "Plan", "give each choice a row"},
-    {"permute", Action::kOp, "Permute", "copy the tokens to their rows"},
-    {"unpermute", Action::kOp, "Unpermute", "sum each token's rows by weight"},
-    {"quantize", Action::kOp, "Quantize", "store rows in eight bits"},
-    {"dispatch", Action::kOp, "Dispatch", "route, plan, permute and optionally quantize"},
-    {"sort-chunks", Action::kOp, "SortChunks", "reorder runs of rows"},
+    MOED_FOR_EACH_SERVED_OP(MOED_COMMAND)  //
     {"info", Action::kPrint, "GetInfo", "print the server's device, model, limits and counters"},
     {"load", Action::kPrint, "GetLoad", "print the counts of choices per expert, over all servers"},
     {"health", Action::kHealth, nullptr, "exit with 0 if the server is SERVING"},

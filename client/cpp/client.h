@@ -10,6 +10,7 @@
 #include "moed/client/cpp/buffer.h"
 #include "moed/client/cpp/call_options.h"
 #include "moed/client/cpp/stream.h"
+#include "moed/kernels/op_list.h"
 #include "moed/v1/forward.pb.h"
 #include "moed/v1/info.pb.h"
 #include "moed/v1/ops.pb.h"
@@ -20,14 +21,9 @@ namespace transport {
 class Servers;
 
 // Never defined: they only pair the types.
-v1::ForwardResponse ResponseOf(const v1::ForwardRequest&);
-v1::RouteResponse ResponseOf(const v1::RouteRequest&);
-v1::PlanResponse ResponseOf(const v1::PlanRequest&);
-v1::PermuteResponse ResponseOf(const v1::PermuteRequest&);
-v1::UnpermuteResponse ResponseOf(const v1::UnpermuteRequest&);
-v1::QuantizeResponse ResponseOf(const v1::QuantizeRequest&);
-v1::DispatchResponse ResponseOf(const v1::DispatchRequest&);
-v1::SortChunksResponse ResponseOf(const v1::SortChunksRequest&);
+#define MOED_PAIR(Op, ...) v1::Op##Response ResponseOf(const v1::Op##Request&);
+MOED_FOR_EACH_SERVED_OP(MOED_PAIR)
+#undef MOED_PAIR
 v1::GetInfoResponse ResponseOf(const v1::GetInfoRequest&);
 v1::GetLoadResponse ResponseOf(const v1::GetLoadRequest&);
 
@@ -46,38 +42,15 @@ class Client {
   // commas between. The first call connects.
   explicit Client(const std::string& address = kDefaultServer, const ClientOptions& options = {});
 
-  absl::StatusOr<v1::ForwardResponse> Forward(const v1::ForwardRequest& request,
-                                              const CallOptions& options = {}) const {
-    return CallFor<v1::ForwardResponse>(request, options);
+  // A method for each op, such as Forward(const v1::ForwardRequest&, const CallOptions& = {}).
+#define MOED_METHOD(Op, ...)                                                   \
+  absl::StatusOr<v1::Op##Response> Op(const v1::Op##Request& request,          \
+                                      const CallOptions& options = {}) const { \
+    return CallFor<v1::Op##Response>(request, options);                        \
   }
-  absl::StatusOr<v1::RouteResponse> Route(const v1::RouteRequest& request,
-                                          const CallOptions& options = {}) const {
-    return CallFor<v1::RouteResponse>(request, options);
-  }
-  absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request,
-                                        const CallOptions& options = {}) const {
-    return CallFor<v1::PlanResponse>(request, options);
-  }
-  absl::StatusOr<v1::PermuteResponse> Permute(const v1::PermuteRequest& request,
-                                              const CallOptions& options = {}) const {
-    return CallFor<v1::PermuteResponse>(request, options);
-  }
-  absl::StatusOr<v1::UnpermuteResponse> Unpermute(const v1::UnpermuteRequest& request,
-                                                  const CallOptions& options = {}) const {
-    return CallFor<v1::UnpermuteResponse>(request, options);
-  }
-  absl::StatusOr<v1::QuantizeResponse> Quantize(const v1::QuantizeRequest& request,
-                                                const CallOptions& options = {}) const {
-    return CallFor<v1::QuantizeResponse>(request, options);
-  }
-  absl::StatusOr<v1::DispatchResponse> Dispatch(const v1::DispatchRequest& request,
-                                                const CallOptions& options = {}) const {
-    return CallFor<v1::DispatchResponse>(request, options);
-  }
-  absl::StatusOr<v1::SortChunksResponse> SortChunks(const v1::SortChunksRequest& request,
-                                                    const CallOptions& options = {}) const {
-    return CallFor<v1::SortChunksResponse>(request, options);
-  }
+  MOED_FOR_EACH_SERVED_OP(MOED_METHOD)
+#undef MOED_METHOD
+
   absl::StatusOr<v1::GetInfoResponse> GetInfo(const CallOptions& options = {}) const {
     return CallFor<v1::GetInfoResponse>(v1::GetInfoRequest(), options);
   }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
+#include "moed/kernels/core/options.h"
 #include "moed/v1/ops.pb.h"
 #include "moed/v1/options.pb.h"
 #include "moed/v1/tensor.pb.h"
@@ -120,25 +121,28 @@ Field* MutableField(pb::Message& request, const std::string& name) {
 
 // What the model leaves at its default stays as the caller set it.
 void SetRouter(const RouterOptions& options, v1::Router& message) {
-  constexpr v1::Score kScores[] = {v1::SCORE_SOFTMAX, v1::SCORE_SIGMOID, v1::SCORE_SQRT_SOFTPLUS,
-                                   v1::SCORE_SPARSE_MIXER};
-  message.set_score(kScores[static_cast<int>(options.score)]);
-  const auto set = [&](auto option, auto setter) {
-    if (options.*option != RouterOptions().*option) (message.*setter)(options.*option);
-  };
-  set(&RouterOptions::top_k, &v1::Router::set_top_k);
-  set(&RouterOptions::groups, &v1::Router::set_groups);
-  set(&RouterOptions::top_groups, &v1::Router::set_top_groups);
-  set(&RouterOptions::group_terms, &v1::Router::set_group_terms);
-  set(&RouterOptions::renormalize, &v1::Router::set_renormalize);
-  set(&RouterOptions::scale, &v1::Router::set_scale);
-  set(&RouterOptions::norm_order, &v1::Router::set_norm_order);
-  set(&RouterOptions::norm_epsilon, &v1::Router::set_norm_epsilon);
-  set(&RouterOptions::soft_cap, &v1::Router::set_soft_cap);
-  set(&RouterOptions::jitter, &v1::Router::set_jitter);
-  set(&RouterOptions::shared_experts, &v1::Router::set_shared_experts);
-  set(&RouterOptions::shared_logits, &v1::Router::set_shared_logits);
-  set(&RouterOptions::zero_experts, &v1::Router::set_zero_experts);
+  const pb::Reflection& reflection = *v1::Router::GetReflection();
+  static constexpr RouterOptions kDefaults;
+  std::vector<double> defaults;
+  VisitOptions(kDefaults, [&](const char*, auto value, Scope) {
+    defaults.push_back(static_cast<double>(value));
+  });
+  auto by_default = defaults.begin();
+  VisitOptions(options, [&]<class T>(const char* name, T value, Scope) {
+    const pb::FieldDescriptor* field = v1::Router::descriptor()->FindFieldByName(name);
+    const bool is_default = static_cast<double>(value) == *by_default++;
+    if constexpr (std::is_enum_v<T>) {
+      reflection.SetEnumValue(&message, field, static_cast<int>(value) + 1);  // 0 is UNSPECIFIED
+    } else if (is_default) {
+      return;
+    } else if constexpr (std::is_same_v<T, bool>) {
+      reflection.SetBool(&message, field, value);
+    } else if constexpr (std::is_same_v<T, float>) {
+      reflection.SetFloat(&message, field, value);
+    } else {
+      reflection.SetInt32(&message, field, value);
+    }
+  });
 }
 
 }  // namespace

@@ -11,13 +11,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "moed/kernels/core/dtype.h"
 
 namespace moed {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensors are copied without swapping");
 
-constexpr char kDtypePrefix[] = "DTYPE_";
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 template <typename T>
@@ -89,38 +89,16 @@ absl::Status WrongKind(const v1::Tensor& tensor, const char* expected) {
 
 }  // namespace
 
+// The API numbers the dtypes as DType does.
 int ElementSize(v1::Dtype dtype) {
-  switch (dtype) {
-    case v1::DTYPE_BOOL:
-    case v1::DTYPE_F8_E4M3:
-    case v1::DTYPE_F8_E5M2:
-    case v1::DTYPE_I8:
-    case v1::DTYPE_U8:
-      return 1;
-    case v1::DTYPE_BF16:
-    case v1::DTYPE_F16:
-    case v1::DTYPE_I16:
-      return 2;
-    case v1::DTYPE_F32:
-    case v1::DTYPE_I32:
-      return 4;
-    case v1::DTYPE_F64:
-    case v1::DTYPE_I64:
-      return 8;
-    default:
-      return 0;
-  }
+  return v1::Dtype_IsValid(dtype) ? SizeOf(static_cast<DType>(dtype)) : 0;
 }
 
 std::string DtypeName(v1::Dtype dtype) {
-  return std::string(absl::StripPrefix(v1::Dtype_Name(dtype), kDtypePrefix));
+  return std::string(absl::StripPrefix(v1::Dtype_Name(dtype), "DTYPE_"));
 }
 
-v1::Dtype DtypeNamed(const std::string& name) {
-  v1::Dtype dtype = v1::DTYPE_UNSPECIFIED;
-  v1::Dtype_Parse(kDtypePrefix + name, &dtype);
-  return dtype;
-}
+v1::Dtype DtypeNamed(const std::string& name) { return static_cast<v1::Dtype>(DTypeNamed(name)); }
 
 v1::Tensor F32Tensor(absl::Span<const int> shape, absl::Span<const float> values) {
   return RawTensor(v1::DTYPE_F32, shape, BytesOf(values));

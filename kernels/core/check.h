@@ -26,7 +26,7 @@ using DTypes = uint32_t;
 constexpr DTypes Only(DType dtype) { return 1U << static_cast<int>(dtype); }
 constexpr DTypes kFloats = Only(DType::kF32) | Only(DType::kBF16) | Only(DType::kF16);
 constexpr DTypes kIndices = Only(DType::kI32) | Only(DType::kI64);
-constexpr DTypes kAnyDType = (Only(DType::kF64) << 1) - 2;
+constexpr DTypes kAnyDType = (2U << kOpDTypes.size()) - 2;
 
 // What one axis must be: within a range, or equal to a size that another field has.
 struct Axis {

@@ -1,11 +1,11 @@
+// The one table of dtypes, which the checks, the file readers, the API and Python all use.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
-
-#include "moed/kernels/core/host_device.h"
 
 namespace moed {
 
@@ -25,41 +25,92 @@ enum class DType : uint8_t {
   kF64,
 };
 
-MOED_HOST_DEVICE constexpr int SizeOf(DType dtype) {
-  switch (dtype) {
-    case DType::kNone:
-      return 0;
-    case DType::kI64:
-    case DType::kF64:
-      return 8;
-    case DType::kF32:
-    case DType::kI32:
-      return 4;
-    case DType::kBF16:
-    case DType::kF16:
-    case DType::kI16:
-      return 2;
-    default:
-      return 1;
-  }
+// What a dtype's bits mean. The numbers are those of DLPack's type codes.
+enum class Encoding : uint8_t {
+  kSigned = 0,
+  kUnsigned = 1,
+  kIeee = 2,
+  kBfloat = 4,
+  kComplex = 5,
+  kBool = 6,
+  kE4M3 = 10,
+  kE5M2 = 12,
+  kE8M0 = 14,
+  kE2M3 = 15,
+  kE3M2 = 16,
+  kE2M1 = 17,
+};
+
+struct DTypeInfo {
+  DType dtype;            // kNone for one that a file may hold, but no op takes
+  std::string_view name;  // in safetensors, and after DTYPE_ in the API
+  const char* python_name;
+  Encoding encoding;
+  int bits;
+};
+
+// The first rows are in the order of DType, which is also that of the API's numbers.
+inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
+    {DType::kNone, "no dtype", "none", Encoding::kUnsigned, 0},
+    {DType::kF32, "F32", "float32", Encoding::kIeee, 32},
+    {DType::kBF16, "BF16", "bfloat16", Encoding::kBfloat, 16},
+    {DType::kF16, "F16", "float16", Encoding::kIeee, 16},
+    {DType::kI32, "I32", "int32", Encoding::kSigned, 32},
+    {DType::kI64, "I64", "int64", Encoding::kSigned, 64},
+    {DType::kBool, "BOOL", "bool", Encoding::kBool, 8},
+    {DType::kF8E4M3, "F8_E4M3", "float8_e4m3fn", Encoding::kE4M3, 8},
+    {DType::kF8E5M2, "F8_E5M2", "float8_e5m2", Encoding::kE5M2, 8},
+    {DType::kI8, "I8", "int8", Encoding::kSigned, 8},
+    {DType::kU8, "U8", "uint8", Encoding::kUnsigned, 8},
+    {DType::kI16, "I16", "int16", Encoding::kSigned, 16},
+    {DType::kF64, "F64", "float64", Encoding::kIeee, 64},
+    {DType::kNone, "U16", "uint16", Encoding::kUnsigned, 16},
+    {DType::kNone, "U32", "uint32", Encoding::kUnsigned, 32},
+    {DType::kNone, "U64", "uint64", Encoding::kUnsigned, 64},
+    {DType::kNone, "C64", "complex64", Encoding::kComplex, 64},
+    {DType::kNone, "F8_E8M0", "float8_e8m0fnu", Encoding::kE8M0, 8},
+    {DType::kNone, "F6_E2M3", "float6_e2m3fn", Encoding::kE2M3, 6},
+    {DType::kNone, "F6_E3M2", "float6_e3m2fn", Encoding::kE3M2, 6},
+    {DType::kNone, "F4", "float4_e2m1fn", Encoding::kE2M1, 4},
+});
+
+// The rows of the dtypes that ops take.
+inline constexpr std::span<const DTypeInfo> kOpDTypes(kDTypes.begin() + 1, [] {
+  size_t count = 0;
+  while (kDTypes[count + 1].dtype != DType::kNone) ++count;
+  return count;
+}());
+
+// A value that is not one of DType's gets the row of kNone.
+constexpr const DTypeInfo& InfoOf(DType dtype) {
+  const auto index = static_cast<size_t>(dtype);
+  return kDTypes[index <= kOpDTypes.size() ? index : 0];
 }
 
-// The names that safetensors uses, in the order of DType.
-inline constexpr std::array<std::string_view, 13> kDTypeNames = {
-    "no dtype", "F32",     "BF16", "F16", "I32", "I64", "BOOL",
-    "F8_E4M3",  "F8_E5M2", "I8",   "U8",  "I16", "F64"};
+// Null for a name that is not in the table.
+constexpr const DTypeInfo* FindDType(std::string_view name) {
+  for (const DTypeInfo& info : std::span(kDTypes).subspan(1)) {
+    if (info.name == name) return &info;
+  }
+  return nullptr;
+}
+
+// kNone for a name that no op takes.
+constexpr DType DTypeNamed(std::string_view name) {
+  const DTypeInfo* info = FindDType(name);
+  return info == nullptr ? DType::kNone : info->dtype;
+}
+
+constexpr int SizeOf(DType dtype) { return InfoOf(dtype).bits / 8; }
 
 constexpr std::string_view NameOf(DType dtype) {
-  const auto index = static_cast<size_t>(dtype);
-  return index < kDTypeNames.size() ? kDTypeNames[index] : "an unknown dtype";
+  return InfoOf(dtype).dtype == dtype ? InfoOf(dtype).name : "an unknown dtype";
 }
 
-// kNone for a name that moed does not know.
-constexpr DType DTypeNamed(std::string_view name) {
-  for (size_t index = 0; index < kDTypeNames.size(); ++index) {
-    if (kDTypeNames[index] == name) return static_cast<DType>(index);
-  }
-  return DType::kNone;
+constexpr bool IsFloating(DType dtype) {
+  const Encoding encoding = InfoOf(dtype).encoding;
+  return encoding != Encoding::kSigned && encoding != Encoding::kUnsigned &&
+         encoding != Encoding::kBool;
 }
 
 }  // namespace moed

@@ -3,6 +3,7 @@
 //   Route::Options, Route::Inputs, Route::Outputs   plain structs; an absent tensor is left out
 //   Route::Describe(options, inputs)                checks a call; gives every output it can make
 //   Inputs::Visit(inputs, f), Outputs::Visit        call f(name, tensor, Role) for each field
+//   Options::Visit(options, f)                      calls f(name, member), as options.h says
 //
 // A caller describes, keeps the outputs that it wants, gives each one memory, and runs:
 //
@@ -27,6 +28,7 @@
 #include "absl/status/statusor.h"
 #include "moed/kernels/core/context.h"
 #include "moed/kernels/core/launcher.h"
+#include "moed/kernels/core/options.h"
 #include "moed/kernels/core/role.h"
 #include "moed/kernels/core/tensor.h"
 

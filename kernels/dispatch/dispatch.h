@@ -12,6 +12,10 @@ struct Dispatch {
 
   // Without a layout, the default one is used.
   struct Options : Route::Options, RowOptions {
+    static void Visit(auto& self, auto&& visit) {
+      Route::Options::Visit(self, visit);
+      RowOptions::Visit(self, visit);
+    }
     bool operator==(const Options&) const = default;
   };
 

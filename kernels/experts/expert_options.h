@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <string_view>
 
 namespace moed {
 
@@ -14,8 +16,13 @@ enum class ExpertActivation : uint8_t {
   kGeluTanh,     // GELU(g') * u, by the tanh approximation
   kReluSquared,  // max(u, 0)^2, for experts that have no gate matrix
 };
+constexpr auto NamesOf(ExpertActivation /*kind*/) {
+  return std::array{"silu", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"};
+}
 
 struct ExpertOptions {
+  static constexpr std::string_view kName = "ExpertOptions";
+
   ExpertActivation activation = ExpertActivation::kSilu;
   float limit = 0;       // 0 is none
   float alpha = 1.702F;  // for kSwigluOai
@@ -29,6 +36,16 @@ struct ExpertOptions {
   int first_expert = 0;
 
   constexpr bool gated() const { return activation != ExpertActivation::kReluSquared; }
+
+  static void Visit(auto& self, auto&& visit) {
+    visit("activation", self.activation);
+    visit("limit", self.limit);
+    visit("alpha", self.alpha);
+    visit("interleaved", self.interleaved);
+    visit("transposed", self.transposed);
+    visit("weigh_input", self.weigh_input);
+    visit("first_expert", self.first_expert);
+  }
   bool operator==(const ExpertOptions&) const = default;
 };
 

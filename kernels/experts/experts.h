@@ -41,6 +41,11 @@ struct Experts {
   struct Options {
     ExpertOptions experts;
     DType x_dtype = DType::kNone;  // of the answer: x's by default, or kF32
+
+    static void Visit(auto& self, auto&& visit) {
+      ExpertOptions::Visit(self.experts, visit);
+      visit("x_dtype", self.x_dtype);
+    }
     bool operator==(const Options&) const = default;
   };
 
@@ -53,7 +58,7 @@ struct Experts {
     static void Visit(auto& self, auto&& visit) {
       visit("x", self.x, Role::kValues);
       visit("ids", self.ids, Role::kIndices);
-      visit("weights", self.weights, Role::kValues);
+      visit("weights", self.weights, Role::kWeights | Role::kValues);
       ExpertWeights::Visit(self.experts, visit);
     }
   };

@@ -54,6 +54,14 @@ struct Forward {
     LayerOptions layer;
     bool routed_only = false;      // leaves the shared expert out
     DType x_dtype = DType::kNone;  // of the answer: x's by default, or kF32
+
+    static void Visit(auto& self, auto&& visit) {
+      visit("router", self.layer.router, Scope::kLibrary);
+      visit("experts", self.layer.experts, Scope::kLibrary);
+      visit("shared", self.layer.shared, Scope::kLibrary);
+      visit("routed_only", self.routed_only);
+      visit("x_dtype", self.x_dtype);
+    }
     bool operator==(const Options&) const = default;
   };
 
@@ -67,7 +75,7 @@ struct Forward {
     static void Visit(auto& self, auto&& visit) {
       visit("x", self.x, Role::kValues);
       visit("ids", self.ids, Role::kIndices);
-      visit("weights", self.weights, Role::kValues);
+      visit("weights", self.weights, Role::kWeights | Role::kValues);
       LayerWeights::Visit(self.layer, visit);
     }
   };
@@ -80,8 +88,8 @@ struct Forward {
 
     static void Visit(auto& self, auto&& visit) {
       visit("x", self.x, Role::kRows);
-      visit("ids", self.ids, Role::kOnRequest);
-      visit("weights", self.weights, Role::kOnRequest);
+      visit("ids", self.ids, Role::kIndices | Role::kOnRequest);
+      visit("weights", self.weights, Role::kWeights | Role::kOnRequest);
     }
   };
 

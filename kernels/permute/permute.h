@@ -16,6 +16,8 @@ enum class UnusedRows : uint8_t {
   // after trimming. It is kZero where nothing is trimmed: with layout.rows or an earlier plan.
   kTrimmed,
 };
+// kTrimmed has no name, because only C++ can call Trim.
+constexpr auto NamesOf(UnusedRows /*kind*/) { return std::array{"zero", "unwritten"}; }
 
 // How tokens are written to their rows.
 struct RowOptions {
@@ -23,6 +25,13 @@ struct RowOptions {
   std::optional<QuantizationOptions> quantization;
   bool transpose_scales = false;  // lays x_scales out as [S, R rounded up to 4]
   UnusedRows unused_rows = UnusedRows::kZero;
+
+  static void Visit(auto& self, auto&& visit) {
+    visit("quantization", self.quantization);
+    visit("weigh_input", self.weigh_input);
+    visit("transpose_scales", self.transpose_scales);
+    visit("unused_rows", self.unused_rows, Scope::kLibrary);
+  }
   bool operator==(const RowOptions&) const = default;
 };
 
@@ -34,7 +43,7 @@ struct RowInputs {
   static void Visit(auto& self, auto&& visit) {
     visit("x", self.x, Role::kRows);
     visit("x_scales", self.x_scales, Role::kValues);
-    visit("scales", self.scales, Role::kIndices);
+    visit("scales", self.scales, Role::kChecked);
   }
 };
 
@@ -45,7 +54,7 @@ struct RowOutputs {
 
   static void Visit(auto& self, auto&& visit) {
     visit("y", self.y, Role::kRows);
-    visit("row_weights", self.row_weights, Role::kValues);
+    visit("row_weights", self.row_weights, Role::kWeights | Role::kValues);
     visit("row_scales", self.row_scales, Role::kValues);
   }
 };
@@ -56,6 +65,11 @@ struct Permute {
 
   struct Options : RowOptions {
     LayoutOptions layout;
+
+    static void Visit(auto& self, auto&& visit) {
+      visit("layout", self.layout);
+      RowOptions::Visit(self, visit);
+    }
     bool operator==(const Options&) const = default;
   };
 

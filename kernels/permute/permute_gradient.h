@@ -10,6 +10,8 @@ struct PermuteGradient {
 
   struct Options {
     bool weigh_input = false;
+
+    static void Visit(auto& self, auto&& visit) { visit("weigh_input", self.weigh_input); }
   };
 
   struct Inputs {
@@ -24,7 +26,7 @@ struct PermuteGradient {
       visit("grad_row_weights", self.grad_row_weights, Role::kValues);
       visit("slot_rows", self.slot_rows, Role::kIndices);
       visit("x", self.x, Role::kRows);
-      visit("weights", self.weights, Role::kIndices);
+      visit("weights", self.weights, Role::kWeights);
     }
   };
 

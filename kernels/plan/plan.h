@@ -10,8 +10,11 @@ enum class Drop : uint8_t {
   kLast,
   kLightest,  // by signed weight; NaN is lightest, and of equal weights the later choice goes
 };
+constexpr auto NamesOf(Drop /*kind*/) { return std::array{"last", "lightest"}; }
 
 struct LayoutOptions {
+  static constexpr std::string_view kName = "Layout";
+
   int num_experts = 0;
   // Local expert j is first_expert + j * expert_stride. By default there are as many as fit.
   int first_expert = 0;
@@ -30,6 +33,21 @@ struct LayoutOptions {
   // With a mask and no `rows`: the most entries that are set, which stands for T * K in R's bound.
   std::optional<int> max_choices;
 
+  static void Visit(auto& self, auto&& visit) {
+    visit("num_experts", self.num_experts);
+    visit("first_expert", self.first_expert);
+    visit("local_experts", self.local_experts);
+    visit("expert_stride", self.expert_stride);
+    visit("align", self.align);
+    visit("rows", self.rows);
+    visit("truncate", self.truncate);
+    visit("expert_capacity", self.expert_capacity);
+    visit("drop", self.drop);
+    visit("pad_to_capacity", self.pad_to_capacity);
+    visit("merge_duplicates", self.merge_duplicates);
+    visit("ranks", self.ranks);
+    visit("max_choices", self.max_choices, Scope::kLibrary);
+  }
   bool operator==(const LayoutOptions&) const = default;
 };
 
@@ -39,6 +57,8 @@ struct Plan {
 
   struct Options {
     LayoutOptions layout;
+
+    static void Visit(auto& self, auto&& visit) { visit("layout", self.layout); }
     bool operator==(const Options&) const = default;
   };
 
@@ -53,8 +73,8 @@ struct Plan {
     static void Visit(auto& self, auto&& visit) {
       visit("ids", self.ids, Role::kIndices);
       visit("packed", self.packed, Role::kIndices);
-      visit("mask", self.mask, Role::kIndices);
-      visit("weights", self.weights, Role::kIndices);
+      visit("mask", self.mask, Role::kMask);
+      visit("weights", self.weights, Role::kWeights);
       visit("expert_map", self.expert_map, Role::kIndices);
     }
   };
@@ -85,13 +105,13 @@ struct Plan {
       visit("slot_rows", self.slot_rows, Role::kIndices);
       visit("row_tokens", self.row_tokens, Role::kIndices);
       visit("row_experts", self.row_experts, Role::kIndices);
-      visit("ends", self.ends, Role::kOnRequest);
-      visit("expert_rows", self.expert_rows, Role::kOnRequest);
-      visit("row_slots", self.row_slots, Role::kOnRequest);
-      visit("tile_experts", self.tile_experts, Role::kOnRequest);
-      visit("tile_limits", self.tile_limits, Role::kOnRequest);
-      visit("num_tiles", self.num_tiles, Role::kOnRequest);
-      visit("rank_counts", self.rank_counts, Role::kOnRequest);
+      visit("ends", self.ends, Role::kIndices | Role::kOnRequest);
+      visit("expert_rows", self.expert_rows, Role::kIndices | Role::kOnRequest);
+      visit("row_slots", self.row_slots, Role::kIndices | Role::kOnRequest);
+      visit("tile_experts", self.tile_experts, Role::kIndices | Role::kOnRequest);
+      visit("tile_limits", self.tile_limits, Role::kIndices | Role::kOnRequest);
+      visit("num_tiles", self.num_tiles, Role::kIndices | Role::kOnRequest);
+      visit("rank_counts", self.rank_counts, Role::kIndices | Role::kOnRequest);
       visit("token_ranks", self.token_ranks, Role::kOnRequest);
     }
   };

@@ -11,6 +11,8 @@ struct Quantize {
 
   struct Options {
     QuantizationOptions quantization;
+
+    static void Visit(auto& self, auto&& visit) { visit("quantization", self.quantization); }
     bool operator==(const Options&) const = default;
   };
 
@@ -21,7 +23,7 @@ struct Quantize {
 
     static void Visit(auto& self, auto&& visit) {
       visit("x", self.x, Role::kRows);
-      visit("scales", self.scales, Role::kIndices);
+      visit("scales", self.scales, Role::kChecked);
       visit("ids", self.ids, Role::kIndices);
     }
   };

@@ -17,6 +17,12 @@ struct Route {
     RouterOptions router;
     std::optional<LayoutOptions> layout;  // its num_experts may be 0 unless `replicas` is given
     DType ids_dtype = DType::kI32;        // or kI64
+
+    static void Visit(auto& self, auto&& visit) {
+      visit("router", self.router);
+      visit("layout", self.layout);
+      visit("ids_dtype", self.ids_dtype);
+    }
     bool operator==(const Options&) const = default;
   };
 
@@ -53,12 +59,12 @@ struct Route {
 
     static void Visit(auto& self, auto&& visit) {
       visit("ids", self.ids, Role::kIndices);
-      visit("weights", self.weights, Role::kIndices);
-      visit("residual_weights", self.residual_weights, Role::kIndices);
-      visit("packed", self.packed, Role::kOnRequest);
+      visit("weights", self.weights, Role::kWeights);
+      visit("residual_weights", self.residual_weights, Role::kChecked);
+      visit("packed", self.packed, Role::kIndices | Role::kOnRequest);
       visit("dense_weights", self.dense_weights, Role::kValues | Role::kOnRequest);
-      visit("mask", self.mask, Role::kOnRequest);
-      visit("expert_load", self.expert_load, Role::kAddedTo | Role::kOnRequest);
+      visit("mask", self.mask, Role::kMask | Role::kOnRequest);
+      visit("expert_load", self.expert_load, Role::kLoad | Role::kOnRequest);
       Plan::Outputs::Visit(self, visit);
     }
   };

@@ -12,6 +12,8 @@ struct RouteGradient {
 
   struct Options {
     RouterOptions router;
+
+    static void Visit(auto& self, auto&& visit) { visit("router", self.router); }
   };
 
   struct Inputs {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <string_view>
 
 namespace moed {
 
@@ -13,10 +15,15 @@ enum class Score : uint8_t {
   // 2 * jitter. Takes no bias, groups or forced ids.
   kSparseMixer,
 };
+constexpr auto NamesOf(Score /*kind*/) {
+  return std::array{"softmax", "sigmoid", "sqrt_softplus", "sparse_mixer"};
+}
 
 // A weight is its score, then / (norm + norm_epsilon) with `renormalize`, then
 // * expert_scales[id], then * scale.
 struct RouterOptions {
+  static constexpr std::string_view kName = "Router";
+
   int top_k = 0;
   Score score = Score::kSoftmax;
   int groups = 0;  // equal consecutive groups of experts; 0 or 1 is no grouping
@@ -46,6 +53,24 @@ struct RouterOptions {
   // (n + replica_rotation) modulo its replica count.
   int replica_rotation = 0;
 
+  static void Visit(auto& self, auto&& visit) {
+    visit("top_k", self.top_k);
+    visit("score", self.score);
+    visit("groups", self.groups);
+    visit("top_groups", self.top_groups);
+    visit("group_terms", self.group_terms);
+    visit("renormalize", self.renormalize);
+    visit("scale", self.scale);
+    visit("norm_order", self.norm_order);
+    visit("norm_epsilon", self.norm_epsilon);
+    visit("soft_cap", self.soft_cap);
+    visit("jitter", self.jitter);
+    visit("shared_experts", self.shared_experts);
+    visit("shared_weight", self.shared_weight);
+    visit("shared_logits", self.shared_logits);
+    visit("zero_experts", self.zero_experts);
+    visit("replica_rotation", self.replica_rotation);
+  }
   bool operator==(const RouterOptions&) const = default;
 };
 

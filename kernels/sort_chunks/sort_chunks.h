@@ -9,6 +9,7 @@ struct SortChunks {
   static constexpr std::string_view kName = "sort_chunks";
 
   struct Options {
+    static void Visit(auto& /*self*/, auto&& /*visit*/) {}
     bool operator==(const Options&) const = default;
   };
 
@@ -22,7 +23,7 @@ struct SortChunks {
       visit("x", self.x, Role::kRows);
       visit("sizes", self.sizes, Role::kIndices);
       visit("order", self.order, Role::kIndices);
-      visit("weights", self.weights, Role::kIndices);
+      visit("weights", self.weights, Role::kWeights);
     }
   };
 
@@ -33,7 +34,7 @@ struct SortChunks {
 
     static void Visit(auto& self, auto&& visit) {
       visit("y", self.y, Role::kRows);
-      visit("row_weights", self.row_weights, Role::kValues);
+      visit("row_weights", self.row_weights, Role::kWeights | Role::kValues);
       visit("slot_rows", self.slot_rows, Role::kIndices);
     }
   };

@@ -11,6 +11,8 @@ struct Unpermute {
 
   struct Options {
     DType x_dtype = DType::kNone;  // y's by default, or kF32
+
+    static void Visit(auto& self, auto&& visit) { visit("x_dtype", self.x_dtype); }
     bool operator==(const Options&) const = default;
   };
 
@@ -24,7 +26,7 @@ struct Unpermute {
     static void Visit(auto& self, auto&& visit) {
       visit("y", self.y, Role::kRows);
       visit("slot_rows", self.slot_rows, Role::kIndices);
-      visit("weights", self.weights, Role::kIndices);
+      visit("weights", self.weights, Role::kWeights);
       visit("residual", self.residual, Role::kRows);
       visit("residual_weights", self.residual_weights, Role::kValues);
     }

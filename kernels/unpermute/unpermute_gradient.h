@@ -10,7 +10,9 @@ namespace moed {
 struct UnpermuteGradient {
   static constexpr std::string_view kName = "unpermute_gradient";
 
-  struct Options {};
+  struct Options {
+    static void Visit(auto& /*self*/, auto&& /*visit*/) {}
+  };
 
   struct Inputs : Unpermute::Inputs {
     Tensor grad_x;      // [T, H]

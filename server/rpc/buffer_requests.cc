@@ -38,7 +38,9 @@ void WriteRegion(const CudaIpcRegion& from, v1::Region& to) {
 }
 
 absl::Status RespondWith(const absl::StatusOr<Handle>& handle, auto response, Serving& serving) {
-  if (!handle.ok()) return serving.runtime().Diagnose(serving.job(), handle.status());
+  if (absl::IsInternal(handle.status()))
+    return serving.runtime().Diagnose(serving.job(), handle.status());
+  MOED_RETURN_IF_ERROR(handle.status());
   if (serving.caller().abandoned()) {
     // Nobody would learn the handle, so it would hold its memory for the whole lease.
     serving.runtime().buffers().Delete(handle->name).IgnoreError();
@@ -96,9 +98,11 @@ absl::Status Serve(const v1::ExportBufferRequest& request, Serving& serving) {
 absl::Status Serve(const v1::ImportBufferRequest& request, Serving& serving) {
   MOED_ASSIGN_OR_RETURN(const uid_t user, serving.caller().region_user());
   MOED_ASSIGN_OR_RETURN(const Region region, ReadRegion(request.region()));
-  return RespondWith(
-      serving.runtime().buffers().Import(region, user, request.read_only(), LeaseOf(request)),
-      v1::ImportBufferResponse(), serving);
+  const absl::StatusOr<Handle> handle =
+      serving.runtime().buffers().Import(region, user, request.read_only(), LeaseOf(request));
+  // CUDA refuses a region in the same way whether the region is bad or the GPU is lost.
+  if (!handle.ok()) return serving.runtime().Diagnose(serving.job(), handle.status());
+  return RespondWith(handle, v1::ImportBufferResponse(), serving);
 }
 
 absl::Status Serve(const v1::DeleteBufferRequest& request, Serving& serving) {

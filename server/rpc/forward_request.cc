@@ -3,12 +3,11 @@
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/model/served_model.h"
-#include "moed/server/rpc/enums.h"
 
 namespace moed::server {
 
-absl::Status ServeForward(const OpSchema& schema, const v1::ForwardRequest& request,
-                          Serving& serving) {
+absl::Status ServeForward(const OpRequest& op, const v1::ForwardRequest& request,
+                          TypedCall<Forward>& call, Serving& serving) {
   const ServedModel* model = serving.model();
   if (model == nullptr) {
     return absl::FailedPreconditionError(
@@ -28,13 +27,9 @@ absl::Status ServeForward(const OpSchema& schema, const v1::ForwardRequest& requ
                                                    " columns, but the layer's hidden size is ",
                                                    layer->stored.hidden_size));
   }
-  TypedCall<Forward> call;
   call.options().layer = layer->stored.options;
-  call.options().routed_only = request.routed_only();
-  MOED_RETURN_IF_ERROR(ReadEnum("x_dtype", request.x_dtype(), call.options().x_dtype));
   call.op_inputs().layer = layer->weights;
-  MOED_RETURN_IF_ERROR(
-      ServeOp({schema, call, request, request.want(), request.into(), request.timed()}, serving));
+  MOED_RETURN_IF_ERROR(ServeOp(op, serving));
   layer->tokens += call.op_inputs().x.shape[0];
   return absl::OkStatus();
 }

@@ -7,12 +7,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/kernels/forward/forward.h"
-#include "moed/server/rpc/bindings.h"
+#include "moed/kernels/kernels.h"
 #include "moed/server/rpc/buffer_requests.h"
 #include "moed/server/rpc/forward_request.h"
 #include "moed/server/rpc/info_requests.h"
 #include "moed/server/rpc/op_request.h"
+#include "moed/server/rpc/typed_call.h"
 #include "moed/v1/moe.pb.h"
 
 namespace moed::server {
@@ -58,17 +58,17 @@ void MarkOutputsUnwritten(const v1::ExchangeRequest& request, const Serving& ser
   }
 }
 
-template <class Request>
-using OpHandler = absl::Status (*)(const OpSchema&, const Request&, Serving&);
-
-// For an op whose request holds all that it needs.
 template <class Op, class Request>
-absl::Status ServeWithOptions(const OpSchema& schema, const Request& request, Serving& serving) {
+absl::Status ServeTyped(const OpSchema& schema, const Request& request, Serving& serving) {
   TypedCall<Op> call;
-  MOED_RETURN_IF_ERROR(ReadOptions(request, call.options()));
+  MOED_RETURN_IF_ERROR(ReadOptions(schema.options, request, call.options()));
   OpRequest op{schema, call, request, request.want(), request.into(), request.timed()};
   if constexpr (requires { request.load_counter(); }) op.load_counter = request.load_counter();
-  return ServeOp(op, serving);
+  if constexpr (std::is_same_v<Op, Forward>) {
+    return ServeForward(op, request, call, serving);
+  } else {
+    return ServeOp(op, serving);
+  }
 }
 
 }  // namespace
@@ -82,14 +82,9 @@ class Handlers::Bindings {
 
   absl::Status BindAll() {
     absl::Status status;
-    status.Update(BindOp<Forward, v1::ForwardRequest>(ServeForward));
-    status.Update(BindOp<Route, v1::RouteRequest>());
-    status.Update(BindOp<Plan, v1::PlanRequest>());
-    status.Update(BindOp<Permute, v1::PermuteRequest>());
-    status.Update(BindOp<Unpermute, v1::UnpermuteRequest>());
-    status.Update(BindOp<Quantize, v1::QuantizeRequest>());
-    status.Update(BindOp<Dispatch, v1::DispatchRequest>());
-    status.Update(BindOp<SortChunks, v1::SortChunksRequest>());
+#define MOED_BIND(Op, ...) status.Update(BindOp<Op, v1::Op##Request>());
+    MOED_FOR_EACH_SERVED_OP(MOED_BIND)
+#undef MOED_BIND
     Bind<v1::GetInfoRequest, v1::GetLoadRequest, v1::CreateBufferRequest, v1::ReadBufferRequest,
          v1::WriteBufferRequest, v1::ExportBufferRequest, v1::ImportBufferRequest,
          v1::DeleteBufferRequest>();
@@ -165,14 +160,15 @@ class Handlers::Bindings {
   }
 
   template <class Op, class Request>
-  absl::Status BindOp(OpHandler<Request> serve = ServeWithOptions<Op, Request>) {
+  absl::Status BindOp() {
     TypedCall<Op> example;
     const auto& method = *service_.method(static_cast<int>(MethodOf(Request::descriptor())));
     MOED_ASSIGN_OR_RETURN(OpSchema schema,
                           OpSchema::Resolve(example, *method.input_type(), *method.output_type()));
-    BindingOf<Request>().serve = [serve, schema = std::move(schema)](const Message& message,
-                                                                     Serving& serving) {
-      return serve(schema, static_cast<const Request&>(message), serving);
+    MOED_ASSIGN_OR_RETURN(schema.options, MatchOptions<typename Op::Options>(*method.input_type()));
+    BindingOf<Request>().serve = [schema = std::move(schema)](const Message& message,
+                                                              Serving& serving) {
+      return ServeTyped<Op>(schema, static_cast<const Request&>(message), serving);
     };
     return absl::OkStatus();
   }

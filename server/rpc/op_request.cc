@@ -18,8 +18,6 @@ using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Reflection;
 
-constexpr std::string_view kExpertLoad = "expert_load";
-
 absl::StatusOr<const FieldDescriptor*> FindByName(const Descriptor& message,
                                                   std::string_view name) {
   const FieldDescriptor* field = message.FindFieldByName(std::string(name));
@@ -102,7 +100,7 @@ class Handling {
     const std::vector<std::string_view> want(op_.want.begin(), op_.want.end());
     MOED_RETURN_IF_ERROR(op_.call.Describe(want));
     for (const auto& [name, slice] : op_.into) {
-      if (op_.call.AddOutput(name)) continue;
+      if (op_.call.AddOutput(name) != nullptr) continue;
       constexpr size_t kMostShown = 64;
       return absl::InvalidArgumentError(absl::StrCat("into: \"",
                                                      absl::CHexEscape(name.substr(0, kMostShown)),
@@ -115,7 +113,8 @@ class Handling {
     for (size_t i = 0; i < op_.schema.outputs.size(); ++i) {
       Field& output = op_.call.outputs()[i];
       if (!*output.tensor) continue;
-      const auto found = op_.into.find(op_.schema.outputs[i]->name());
+      const auto found =
+          op_.into.empty() ? op_.into.end() : op_.into.find(op_.schema.outputs[i]->name());
       const v1::BufferSlice* slice = found == op_.into.end() ? nullptr : &found->second;
       if (slice == nullptr) {
         output.sink = &fetched_.emplace_front();
@@ -130,8 +129,7 @@ class Handling {
 
   absl::Status AskForLoad() {
     if (op_.load_counter.empty()) return absl::OkStatus();
-    op_.call.AddOutput(kExpertLoad);
-    Field& load = *std::ranges::find(op_.call.outputs(), kExpertLoad, &Field::name);
+    Field& load = *op_.call.AddOutput(Role::kLoad);
     if (load.sink == nullptr) load.sink = &fetched_.emplace_front();
     load_ = load.sink;
     return runtime_.load_counters().Check(std::string(op_.load_counter),
@@ -156,7 +154,7 @@ class Handling {
   absl::Status CheckLeastResponse() {
     if (CheckResponse(ResponseBytes()).ok()) return absl::OkStatus();
     std::vector<Tensor> untrimmed;
-    const bool trims = op_.call.AddRowCount();
+    const bool trims = op_.call.AddOutput(Role::kRowCount) != nullptr;
     for (const Field& output : op_.call.outputs()) untrimmed.push_back(*output.tensor);
     if (trims) op_.call.Trim(0);
     absl::Status status = CheckResponse(ResponseBytes());

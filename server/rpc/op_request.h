@@ -9,6 +9,7 @@
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/map.h"
 #include "google/protobuf/message.h"
+#include "moed/server/rpc/options.h"
 #include "moed/server/rpc/serving.h"
 #include "moed/server/runtime/op_call.h"
 
@@ -26,6 +27,7 @@ struct OpSchema {
   std::vector<const FieldDescriptor*> inputs;  // in the order of the call's fields
   std::vector<const FieldDescriptor*> outputs;
   const FieldDescriptor* timing = nullptr;
+  std::vector<OptionField> options;
 };
 
 struct OpRequest {

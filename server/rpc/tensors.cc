@@ -8,13 +8,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/rpc/enums.h"
 #include "moed/server/rpc/values.h"
 
 namespace moed::server {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "`data` is used without swapping bytes");
+static_assert(kOpDTypes.size() == v1::Dtype_MAX, "the API numbers the dtypes as DType does");
 
 using google::protobuf::RepeatedField;
 
@@ -45,26 +45,22 @@ absl::StatusOr<Shape> ReadShape(std::string_view name, const RepeatedField<int32
   return shape;
 }
 
-// On the wire, an empty `floats` looks like an empty `ints`, so only the name can tell.
-DType DTypeOfEmpty(std::string_view name) {
-  constexpr auto kIndexInputs =
-      std::to_array<std::string_view>({"ids", "forced_ids", "packed", "replicas", "expert_map",
-                                       "slot_rows", "row_tokens", "sizes", "order"});
-  if (name == "mask") return DType::kBool;
-  return std::ranges::find(kIndexInputs, name) != kIndexInputs.end() ? DType::kI32 : DType::kF32;
+// On the wire, an empty `floats` looks like an empty `ints`, so only the role can tell.
+DType DTypeOfEmpty(Role role) {
+  if (Has(role, Role::kMask)) return DType::kBool;
+  return Has(role, Role::kIndices) ? DType::kI32 : DType::kF32;
 }
 
-absl::StatusOr<DType> ReadDType(std::string_view name, const v1::Tensor& message) {
-  if (message.dtype() != v1::DTYPE_UNSPECIFIED) {
-    DType dtype = DType::kNone;
-    const absl::Status status = ReadEnum(".dtype", message.dtype(), dtype);
-    if (!status.ok()) return Invalid(name, status.message());
-    return dtype;
+absl::StatusOr<DType> ReadDType(const Field& input, const v1::Tensor& message) {
+  const std::string_view name = input.name;
+  if (!v1::Dtype_IsValid(message.dtype())) {
+    return Invalid(name, ".dtype: ", static_cast<int>(message.dtype()), " is not a value of Dtype");
   }
+  if (message.dtype() != v1::DTYPE_UNSPECIFIED) return static_cast<DType>(message.dtype());
   if (!message.data().empty()) return Invalid(name, ".dtype: is missing, but `data` needs one");
   if (message.has_buffer()) return Invalid(name, ".dtype: is missing, but `buffer` needs one");
   if (!message.floats().empty()) return DType::kF32;
-  return message.ints().empty() ? DTypeOfEmpty(name) : DType::kI32;
+  return message.ints().empty() ? DTypeOfEmpty(input.role) : DType::kI32;
 }
 
 absl::Status CheckOneSource(std::string_view name, const v1::Tensor& message) {
@@ -109,7 +105,7 @@ absl::Status CheckDataSize(const Field& input) {
 
 v1::Tensor HeaderOf(const Tensor& tensor) {
   v1::Tensor message;
-  message.set_dtype(ToApi<v1::Dtype>(tensor.dtype));
+  message.set_dtype(static_cast<v1::Dtype>(tensor.dtype));
   for (const int64_t size : tensor.shape) message.add_shape(static_cast<int32_t>(size));
   return message;
 }
@@ -142,7 +138,7 @@ absl::Status ReadTensor(const v1::Tensor& message, const Incoming& request, std:
                         Field& input) {
   MOED_RETURN_IF_ERROR(CheckOneSource(input.name, message));
   MOED_ASSIGN_OR_RETURN(input.tensor->shape, ReadShape(input.name, message.shape()));
-  MOED_ASSIGN_OR_RETURN(input.tensor->dtype, ReadDType(input.name, message));
+  MOED_ASSIGN_OR_RETURN(input.tensor->dtype, ReadDType(input, message));
   if (message.has_buffer()) return absl::OkStatus();
   if (!message.floats().empty()) return ReadValues(message.floats(), DType::kF32, storage, input);
   if (!message.ints().empty()) return ReadValues(message.ints(), DType::kI32, storage, input);

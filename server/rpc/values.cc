@@ -77,10 +77,6 @@ bool Holds(double value) {
 
 }  // namespace
 
-bool IsFloating(DType dtype) {
-  return dtype == DType::kF32 || dtype == DType::kF64 || SmallFloatOf(dtype).has_value();
-}
-
 bool StoreValue(double value, DType dtype, char* to) {
   if (const std::optional<SmallFloat> format = SmallFloatOf(dtype)) {
     const std::optional<int> bits = format->Encode(value);

@@ -5,8 +5,6 @@
 
 namespace moed::server {
 
-bool IsFloating(DType dtype);
-
 // Rounds to nearest even for a floating dtype. False when the value overflows the dtype, or is not
 // a whole number where that is needed.
 bool StoreValue(double value, DType dtype, char* to);

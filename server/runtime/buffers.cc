@@ -53,15 +53,21 @@ Buffers::~Buffers() {
   reaper_.join();
 }
 
-absl::StatusOr<Handle> Buffers::Create(uint64_t size, Lease lease) {
+absl::StatusOr<Handle> Buffers::Create(uint64_t size, Lease lease,
+                                       absl::FunctionRef<void()> make_room) {
   MOED_RETURN_IF_ERROR(CheckNotEmpty("size", size));
   MOED_ASSIGN_OR_RETURN(Entry entry, NewEntry(buffers_, lease));
   const uint64_t taken =
       size > buffer_bytes_.limit() ? size : RoundUp(size, device_.info().buffer_granularity);
   MOED_ASSIGN_OR_RETURN(Quota::Share bytes, buffer_bytes_.Take("size", taken));
   device_.Activate();
-  MOED_ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, device_.NewBuffer(size));
-  entry.memory = Own(std::move(memory), std::move(bytes));
+  absl::StatusOr<std::unique_ptr<Memory>> memory = device_.NewBuffer(size);
+  if (absl::IsResourceExhausted(memory.status())) {
+    make_room();
+    memory = device_.NewBuffer(size);
+  }
+  MOED_RETURN_IF_ERROR(memory.status());
+  entry.memory = Own(*std::move(memory), std::move(bytes));
   return Insert(std::move(entry));
 }
 

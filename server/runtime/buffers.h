@@ -69,7 +69,8 @@ class Buffers {
   Buffers(Device& device, const Limits& limits, BeforeFree before_free);
   ~Buffers();
 
-  absl::StatusOr<Handle> Create(uint64_t size, Lease lease);
+  // If the device is full, it calls `make_room` and tries once more.
+  absl::StatusOr<Handle> Create(uint64_t size, Lease lease, absl::FunctionRef<void()> make_room);
   absl::StatusOr<Exported> Export(const std::string& handle, Lease lease);
   // Shared memory must belong to `owner`.
   absl::StatusOr<Handle> Import(const Region& region, uid_t owner, bool read_only, Lease lease);

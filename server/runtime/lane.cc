@@ -49,7 +49,7 @@ class Lane::Execution {
 
  private:
   absl::Status ListOperands() {
-    call_.AddRowCount();
+    call_.AddOutput(Role::kRowCount);
     MOED_ASSIGN_OR_RETURN(const size_t workspace_bytes, call_.WorkspaceBytes());
     workspace_ = Tensor(DType::kU8, {static_cast<int64_t>(workspace_bytes)});
     for (const Field& input : call_.inputs()) List(input, Flow::kInput);

@@ -2,35 +2,23 @@
 
 #include <algorithm>
 
-#include "moed/kernels/core/limits.h"
-#include "moed/server/runtime/size_class.h"
-
 namespace moed::server {
 
-const Field* FindField(const Fields& fields, std::string_view name) {
-  const auto found = std::ranges::find(fields, name, &Field::name);
-  return found == fields.end() ? nullptr : &*found;
+Field* OpCall::AddOutput(std::string_view name) {
+  return AddOutputAt(std::ranges::find(outputs_, name, &Field::name));
 }
 
-const Field* FindField(const Fields& fields, Role role) {
-  const auto found =
-      std::ranges::find_if(fields, [role](const Field& field) { return Has(field.role, role); });
-  return found == fields.end() ? nullptr : &*found;
+Field* OpCall::AddOutput(Role role) {
+  return AddOutputAt(
+      std::ranges::find_if(outputs_, [role](const Field& field) { return Has(field.role, role); }));
 }
 
-bool OpCall::AddRowCount() {
-  const Field* field = FindField(outputs_, Role::kRowCount);
-  return field != nullptr && AddOutput(field->name);
-}
-
-void OpCall::BoundChoices(const Tensor& mask, LayoutOptions& layout) const {
-  const Field& field = *std::ranges::find(inputs_, &mask, &Field::tensor);
-  if (!mask || field.buffer.data != nullptr || layout.rows.has_value()) return;
-  int64_t set = mask.bytes();
-  for (const std::string_view piece : field.source) set -= std::ranges::count(piece, 0);
-  // Rounded, so that batches with about as many choices share a graph.
-  layout.max_choices =
-      static_cast<int>(std::min({static_cast<int64_t>(SizeClass(set)), mask.bytes(), kMaxRows}));
+Field* OpCall::AddOutputAt(Fields::iterator output) {
+  if (output == outputs_.end()) return nullptr;
+  const Tensor described = Described(output - outputs_.begin());
+  if (!described) return nullptr;
+  *output->tensor = described;
+  return output;
 }
 
 }  // namespace moed::server

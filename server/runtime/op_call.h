@@ -10,8 +10,6 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "moed/kernels/core/op.h"
-#include "moed/kernels/core/status_macros.h"
-#include "moed/kernels/permute/permute.h"
 #include "moed/server/runtime/bytes.h"
 #include "moed/server/runtime/device.h"
 
@@ -28,17 +26,13 @@ struct BufferSpan {
 struct Field {
   std::string_view name;
   Tensor* tensor = nullptr;  // has no data until the call runs
-  Role role = Role::kIndices;
+  Role role = Role::kChecked;
   BufferSpan buffer;      // where it is or goes, unless that is a message
   Pieces source;          // an input's bytes in the request
   Bytes* sink = nullptr;  // where to append an output's bytes, if the host needs them
 };
 using Fields = absl::InlinedVector<Field, internal::kMaxOutputs>;
 using TensorList = absl::InlinedVector<const Tensor*, internal::kMaxOutputs>;
-
-// Null when the op has no such field.
-const Field* FindField(const Fields& fields, std::string_view name);
-const Field* FindField(const Fields& fields, Role role);
 
 // A copy of any op's options, which is equal only to equal options of the same op.
 class AnyOptions {
@@ -76,103 +70,27 @@ class OpCall {
 
   // Checks the call, and shapes the outputs in `want`, or the default ones when it is empty.
   virtual absl::Status Describe(std::span<const std::string_view> want) = 0;
-  // Also makes this output, if the described call can, and says whether it can.
-  virtual bool AddOutput(std::string_view name) = 0;
-  // The same for the output that Trim needs.
-  bool AddRowCount();
+  // Also makes the output of this name or role. Null if the described call has none.
+  Field* AddOutput(std::string_view name);
+  Field* AddOutput(Role role);
   virtual absl::StatusOr<size_t> WorkspaceBytes() const = 0;
   // Quantizing may read a row more than once.
   virtual bool Quantizes() const = 0;
   virtual AnyOptions CopyOptions() const = 0;
   // The launches for the tensors as they are now.
   virtual Kernels Bind(const Tensor& workspace) const = 0;
-  virtual void Trim(int64_t num_rows) = 0;
+  virtual void Trim(int64_t rows) = 0;
 
  protected:
-  // Bounds a mask's rows by counting it, where the caller has not fixed them.
-  void BoundChoices(const Tensor& mask, LayoutOptions& layout) const;
+  // The output at this index as Describe shaped it, wanted or not.
+  virtual Tensor Described(size_t output) const = 0;
 
  private:
+  Field* AddOutputAt(Fields::iterator output);
+
   Fields inputs_;
   Fields outputs_;
   TensorList residents_;
-};
-
-template <class Op>
-class TypedCall final : public OpCall {
- public:
-  TypedCall() {
-    Op::Inputs::Visit(op_inputs_, [&](std::string_view name, Tensor& tensor, Role role) {
-      if (Has(role, Role::kResident)) {
-        residents().push_back(&tensor);
-      } else {
-        inputs().push_back({name, &tensor, role});
-      }
-    });
-    Op::Outputs::Visit(op_outputs_, [&](std::string_view name, Tensor& tensor, Role role) {
-      outputs().push_back({name, &tensor, role});
-    });
-  }
-
-  typename Op::Options& options() { return options_; }
-  // For setting the resident ones.
-  typename Op::Inputs& op_inputs() { return op_inputs_; }
-
-  absl::Status Describe(std::span<const std::string_view> want) override {
-    if constexpr (requires { options_.unused_rows; }) options_.unused_rows = UnusedRows::kTrimmed;
-    if constexpr (requires { op_inputs_.mask; }) BoundChoices(op_inputs_.mask, options_.layout);
-    MOED_ASSIGN_OR_RETURN(possible_, Op::Describe(options_, op_inputs_));
-    op_outputs_ = possible_;
-    // Weights that are already in the rows come only on request, or they would be applied twice.
-    if constexpr (requires { op_outputs_.row_weights, options_.weigh_input; }) {
-      if (options_.weigh_input && want.empty()) {
-        op_outputs_.row_weights = {};
-        if constexpr (requires { op_outputs_.weights; }) op_outputs_.weights = {};
-      }
-    }
-    return KeepOutputs(op_outputs_, want);
-  }
-
-  bool AddOutput(std::string_view name) override {
-    bool possible = false;
-    Op::Outputs::Visit(possible_, [&](std::string_view field, const Tensor& tensor, Role) {
-      if (field != name || !tensor) return;
-      *FindField(outputs(), name)->tensor = tensor;
-      possible = true;
-    });
-    return possible;
-  }
-
-  absl::StatusOr<size_t> WorkspaceBytes() const override {
-    return moed::WorkspaceBytes<Op>(options_, op_inputs_, op_outputs_);
-  }
-
-  bool Quantizes() const override {
-    if constexpr (requires { options_.quantization.has_value(); }) {
-      return options_.quantization.has_value();
-    }
-    return requires { options_.quantization; };
-  }
-
-  AnyOptions CopyOptions() const override { return AnyOptions(options_); }
-
-  Kernels Bind(const Tensor& workspace) const override {
-    return [options = options_, in = op_inputs_, out = op_outputs_, workspace](Context context) {
-      context.workspace = workspace.data;
-      context.workspace_bytes = workspace.bytes();
-      return Run<Op>(options, in, out, context);
-    };
-  }
-
-  void Trim([[maybe_unused]] int64_t num_rows) override {
-    if constexpr (requires { &Op::Trim; }) Op::Trim(options_, num_rows, op_outputs_);
-  }
-
- private:
-  typename Op::Options options_;
-  typename Op::Inputs op_inputs_;
-  typename Op::Outputs possible_;
-  typename Op::Outputs op_outputs_;
 };
 
 }  // namespace moed::server

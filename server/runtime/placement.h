@@ -40,7 +40,7 @@ enum class Place : uint8_t {
 struct Operand {
   Tensor* tensor = nullptr;
   Flow flow = Flow::kInput;
-  Role role = Role::kIndices;
+  Role role = Role::kChecked;
   Home home = Home::kMessage;
   bool fetched = false;      // an output that the host will read
   bool single_pass = false;  // whole rows that kernels read or write once

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "moed/kernels/core/interruption.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/runtime/host_memory.h"
@@ -139,15 +138,10 @@ absl::Status Runtime::Write(const Job& job, const Pieces& from, BufferSpan to) {
 }
 
 absl::StatusOr<Handle> Runtime::CreateBuffer(uint64_t size, Buffers::Lease lease) {
-  absl::StatusOr<Handle> handle = buffers_.Create(size, lease);
-  if (handle.ok() || !absl::StartsWith(handle.status().message(), "memory: ")) return handle;
-  device_pool_.Shrink();
-  return buffers_.Create(size, lease);
+  return buffers_.Create(size, lease, [this] { device_pool_.Shrink(); });
 }
 
 absl::Status Runtime::Diagnose(const Job& job, const absl::Status& status) {
-  // CUDA refuses a region in the same way whether it is bad or the GPU is lost.
-  if (!absl::IsInternal(status) && !absl::StartsWith(status.message(), "region.")) return status;
   return WithLane(job, [&](Lane& lane) { return lane.Settle(status); });
 }
 

@@ -56,7 +56,8 @@ class Runtime {
 
   // As Buffers::Create, but the pool's idle memory gives way to it.
   absl::StatusOr<Handle> CreateBuffer(uint64_t size, Buffers::Lease lease);
-  // For the result of using the device without a lane: a failure may mean that it is lost.
+  // Passes on an error from using the device without a lane, unless the device turns out to be
+  // lost.
   absl::Status Diagnose(const Job& job, const absl::Status& status);
 
   // Null without residents. No call may use it before it has been filled.

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "moed/kernels/kernels.h"
+
 namespace moed::fuzz {
 namespace {
 
@@ -25,9 +27,23 @@ struct Form {
 };
 
 int BytesPerElement(v1::Dtype dtype) {
-  constexpr int kBytes[] = {1, 4, 2, 2, 4, 8, 1, 1, 1, 1, 1, 2, 8};
-  static_assert(std::size(kBytes) == v1::Dtype_ARRAYSIZE);
-  return v1::Dtype_IsValid(dtype) ? kBytes[dtype] : 1;
+  return v1::Dtype_IsValid(dtype) ? std::max(1, SizeOf(static_cast<DType>(dtype))) : 1;
+}
+
+// The role that the op of this name gives its input.
+Role RoleOf(std::string_view op, std::string_view input) {
+  Role found = Role::kChecked;
+  const auto search = [&]<class Op>(std::type_identity<Op>) {
+    if (Op::kName != op) return;
+    const typename Op::Inputs inputs;
+    Op::Inputs::Visit(inputs, [&](std::string_view name, const Tensor&, Role role) {
+      if (name == input) found = role;
+    });
+  };
+#define MOED_SEARCH(Op, ...) search(std::type_identity<Op>());
+  MOED_FOR_EACH_SERVED_OP(MOED_SEARCH)
+#undef MOED_SEARCH
+  return found;
 }
 
 const google::protobuf::OneofDescriptor& Ops() {
@@ -158,23 +174,20 @@ class RequestMaker {
     if (choose_.OneIn(4)) slice.set_size(choose_.OneIn(4) ? odd() : choose_.Byte() * uint64_t{16});
   }
 
+  // The role gives most tensors a plausible form. The rest have a shape that only their op knows.
   Form FormOf(const std::string& name) {
     using enum Content;
     if (name == "x" && op_ == "forward" && !choose_.OneIn(16)) return {{tokens_, kModelWidth}};
     const int slots = choices_ == "mask" && op_ != "forward" ? experts_ : top_k_;
     if (name == "x") return {{tokens_, width_}, choose_.OneIn(4) ? kAnything : kFloats};
     if (name == "y") return {{rows_, width_}};
-    if (name == "residual") return {{tokens_, width_}};
     if (name == "logits") return {{tokens_, experts_}};
     if (name == "bias" || name == "expert_scales") return {{experts_}};
     if (name == "scales") return {{choose_.Among({1, experts_})}};
     if (name == "x_scales") return {{tokens_, 1 + choose_.Below(5)}};
-    if (name == "weights" && op_ != "sort_chunks") return {{tokens_, slots}};
-    if (name == "mask") return {{tokens_, experts_}, kFlags};
     if (name == "packed") return {{tokens_, top_k_}, kPacked, experts_};
     if (name == "ids" && op_ == "quantize" && choose_.OneIn(2))
       return {{tokens_}, kIndices, experts_};
-    if (name == "ids" || name == "forced_ids") return {{tokens_, top_k_}, kIndices, experts_};
     if (name == "slot_rows") return {{tokens_, slots}, kIndices, rows_};
     if (name == "row_tokens") return {{rows_}, kIndices, tokens_};
     if (name == "num_rows" || name == "active_tokens") return {{1}, kIndices, rows_ + 1};
@@ -182,6 +195,11 @@ class RequestMaker {
     if (name == "expert_map") return {{experts_}, kIndices, 1 + choose_.Below(4)};
     if (name == "sizes") return {{top_k_}, kSizes, tokens_};
     if (name == "order") return {{top_k_}, kOrder};
+    const Role role = RoleOf(op_, name);
+    if (Has(role, Role::kRows)) return {{tokens_, width_}};
+    if (Has(role, Role::kMask)) return {{tokens_, experts_}, kFlags};
+    if (Has(role, Role::kIndices)) return {{tokens_, top_k_}, kIndices, experts_};
+    if (Has(role, Role::kWeights) && op_ != "sort_chunks") return {{tokens_, slots}};
     return {{tokens_}};
   }
 

@@ -5,10 +5,11 @@
 #include <set>
 
 #include "google/protobuf/text_format.h"
-#include "moed/server/rpc/bindings.h"
-#include "moed/server/rpc/enums.h"
+#include "moed/kernels/kernels.h"
+#include "moed/server/rpc/options.h"
 #include "moed/server/rpc/values.h"
 #include "moed/tests/reference/numbers.h"
+#include "moed/v1/moe.pb.h"
 
 namespace moed::server {
 namespace {
@@ -20,7 +21,8 @@ typename Op::Options OptionsOf(const std::string& text) {
   Request request;
   EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &request)) << text;
   typename Op::Options options;
-  EXPECT_TRUE(ReadOptions(request, options).ok()) << text;
+  const auto fields = MatchOptions<typename Op::Options>(*Request::descriptor());
+  EXPECT_TRUE(fields.ok() && ReadOptions(*fields, request, options).ok()) << text;
   return options;
 }
 
@@ -135,10 +137,63 @@ TEST(Options, EachRequestsOwnFieldsArrive) {
             DType::kF32);
 }
 
-TEST(Values, DtypesHaveTheSameNamesOnBothSides) {
-  EXPECT_EQ(EnumTable(v1::Dtype{}).size(), v1::Dtype_MAX);
-  for (const auto& [api, library] : EnumTable(v1::Dtype{})) {
-    EXPECT_EQ(v1::Dtype_Name(api), "DTYPE_" + std::string(NameOf(library)));
+// A field that no option reads would be ignored in silence.
+void ExpectEveryFieldIsRead(const Descriptor& message, const std::vector<OptionField>& options) {
+  const std::set<std::string> others = {"want",         "into",  "timed",
+                                        "load_counter", "layer", "fingerprint"};
+  for (int i = 0; i < message.field_count(); ++i) {
+    const auto* field = message.field(i);
+    if (field->message_type() == v1::Tensor::descriptor() ||
+        others.contains(std::string(field->name())))
+      continue;
+    const auto found = std::ranges::find(options, field, &OptionField::field);
+    ASSERT_NE(found, options.end()) << field->full_name();
+    if (field->message_type() != nullptr)
+      ExpectEveryFieldIsRead(*field->message_type(), found->members);
+  }
+}
+
+template <class Op>
+void ExpectEveryFieldIsRead(const Descriptor& request) {
+  const auto options = MatchOptions<typename Op::Options>(request);
+  ASSERT_TRUE(options.ok()) << options.status();
+  ExpectEveryFieldIsRead(request, *options);
+}
+
+TEST(Options, EveryOpListsAllThatItsRequestHas) {
+#define MOED_CHECK(Op, ...) ExpectEveryFieldIsRead<Op>(*v1::Op##Request::descriptor());
+  MOED_FOR_EACH_SERVED_OP(MOED_CHECK)
+#undef MOED_CHECK
+}
+
+template <class T, T kDefault = T{}>
+struct OneOption {
+  static inline const char* name = nullptr;
+  T value = kDefault;
+
+  static void Visit(auto& self, auto&& visit) { visit(name, self.value); }
+};
+
+template <class Options>
+std::string MismatchWithRouter(const char* name) {
+  Options::name = name;
+  return std::string(MatchOptions<Options>(*v1::Router::descriptor()).status().message());
+}
+
+TEST(Options, AFieldThatCannotCarryItsOptionIsFoundAtStartUp) {
+  EXPECT_EQ(MismatchWithRouter<OneOption<int>>("top_k"), "");
+  EXPECT_TRUE(MismatchWithRouter<OneOption<int>>("top_p").ends_with("top_p is missing"));
+  EXPECT_TRUE(MismatchWithRouter<OneOption<bool>>("top_k").ends_with("has another type"));
+  EXPECT_TRUE((MismatchWithRouter<OneOption<int, 1>>("top_k").ends_with("must be optional")));
+  EXPECT_TRUE(MismatchWithRouter<OneOption<Drop>>("score").ends_with("2 values after UNSPECIFIED"));
+  EXPECT_TRUE(MismatchWithRouter<OneOption<Scaling>>("score").ends_with("ends in _per_group"));
+}
+
+TEST(Values, DtypesHaveTheSameNumbersAndNamesOnBothSides) {
+  for (const DTypeInfo& info : kOpDTypes) {
+    EXPECT_EQ(&InfoOf(info.dtype), &info);
+    EXPECT_EQ(v1::Dtype_Name(static_cast<v1::Dtype>(info.dtype)),
+              "DTYPE_" + std::string(info.name));
   }
 }
 

@@ -6,8 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "google/protobuf/text_format.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/rpc/bindings.h"
-#include "moed/server/rpc/enums.h"
+#include "moed/server/rpc/options.h"
 #include "moed/tests/reference/random.h"
 #include "moed/tests/reference/reference.h"
 
@@ -34,8 +33,7 @@ MessagePointer NewMessage(const std::string& name) {
 
 absl::StatusOr<HostTensor> FromMessage(const std::string& name, const v1::Tensor& message,
                                        std::string_view buffer) {
-  DType dtype = DType::kNone;
-  MOED_RETURN_IF_ERROR(server::ReadEnum(name, message.dtype(), dtype));
+  const auto dtype = static_cast<DType>(message.dtype());
   const std::vector<int64_t> dims(message.shape().begin(), message.shape().end());
   const int64_t bytes = Tensor(dtype, Shape(dims)).bytes();
   const std::string_view data =
@@ -81,7 +79,9 @@ absl::Status CheckOp(const OpCase& call, const Tensors& got) {
   Request request;
   MOED_RETURN_IF_ERROR(MergeText(call.text, request));
   typename Op::Options options;
-  MOED_RETURN_IF_ERROR(server::ReadOptions(request, options));
+  MOED_ASSIGN_OR_RETURN(const auto fields,
+                        server::MatchOptions<typename Op::Options>(*Request::descriptor()));
+  MOED_RETURN_IF_ERROR(server::ReadOptions(fields, request, options));
   const typename Op::Inputs inputs = reference::InputsOf<Op>(call.inputs);
   if constexpr (requires { options.unused_rows; }) options.unused_rows = UnusedRows::kTrimmed;
   if constexpr (requires { inputs.mask; }) {
@@ -141,7 +141,7 @@ absl::StatusOr<MessagePointer> RequestOf(const OpCase& call) {
     if (field == nullptr) return absl::FailedPreconditionError("the request has no " + name);
     auto& message =
         static_cast<v1::Tensor&>(*request->GetReflection()->MutableMessage(request.get(), field));
-    message.set_dtype(server::ToApi<v1::Dtype>(tensor.dtype()));
+    message.set_dtype(static_cast<v1::Dtype>(tensor.dtype()));
     message.mutable_shape()->Assign(tensor.shape().begin(), tensor.shape().end());
     message.set_data(tensor.bytes());
   }

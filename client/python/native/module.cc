@@ -9,6 +9,7 @@
 #include "moed/client/python/native/call.h"
 #include "moed/client/python/native/checkpoint.h"
 #include "moed/client/python/native/options.h"
+#include "moed/kernels/kernels.h"
 #include "moed/models/model_options.h"
 
 namespace moed::python {
@@ -67,17 +68,16 @@ struct BoundOp {
   std::string_view name;
   nb::object (*invoke)(nb::handle arguments, Mode mode);
   std::span<const Field> (*inputs)();
+  std::span<const Field> (*outputs)();
+  nb::dict (*options)();
 };
 
-template <class... Ops>
-constexpr std::array<BoundOp, sizeof...(Ops)> Bind() {
-  return {BoundOp{Ops::kName, Invoke<Ops>, FieldList<typename Ops::Inputs>}...};
-}
+#define MOED_BIND(Op, ...)                                                      \
+  BoundOp{Op::kName, Invoke<Op>, FieldList<Op::Inputs>, FieldList<Op::Outputs>, \
+          OptionTypes<Op::Options>},
+constexpr std::array kOps = {MOED_FOR_EACH_OP(MOED_BIND)};
 
 const BoundOp& OpNamed(std::string_view name) {
-  static constexpr auto kOps =
-      Bind<Experts, Forward, Route, Plan, Permute, Unpermute, Quantize, Dispatch, SortChunks,
-           RouteGradient, PermuteGradient, UnpermuteGradient>();
   const auto found = std::ranges::find(kOps, name, &BoundOp::name);
   if (found == kOps.end()) Raise(PyExc_ValueError, "op: ", std::string(name), " is unknown");
   return *found;
@@ -105,21 +105,40 @@ nb::tuple ModelTuple(absl::StatusOr<ModelOptions> result) {
                         model.weigh_input, model.inputs);
 }
 
+nb::list FieldNames(std::span<const Field> fields, bool (*matches)(Role)) {
+  nb::list names;
+  for (const Field& field : fields) {
+    if (matches(field.role)) names.append(field.key);
+  }
+  return names;
+}
+
 void DefineOps(nb::module_& module) {
   module.def("run", InvokeByName<Mode::kRun>);
   module.def("try_run", TryRun);
   module.def("describe", InvokeByName<Mode::kDescribe>);
-  module.def("input_names", [](std::string_view op) {
+  module.def("op_names", [] {
     nb::list names;
-    for (const Field& field : OpNamed(op).inputs()) names.append(field.key);
+    for (const BoundOp& op : kOps) names.append(op.name);
     return names;
   });
+  module.def("option_types", [](std::string_view op) { return OpNamed(op).options(); });
+  module.def("input_names", [](std::string_view op) {
+    return FieldNames(OpNamed(op).inputs(), [](Role) { return true; });
+  });
   module.def("resident_names", [](std::string_view op) {
-    nb::list names;
-    for (const Field& field : OpNamed(op).inputs()) {
-      if (Has(field.role, Role::kResident)) names.append(field.key);
+    return FieldNames(OpNamed(op).inputs(), [](Role role) { return Has(role, Role::kResident); });
+  });
+  module.def("default_output_names", [](std::string_view op) {
+    return FieldNames(OpNamed(op).outputs(),
+                      [](Role role) { return !Has(role, Role::kOnRequest); });
+  });
+  module.def("dtypes", [] {
+    nb::list rows;
+    for (const DTypeInfo& info : kOpDTypes) {
+      rows.append(nb::make_tuple(info.python_name, info.name, SizeOf(info.dtype)));
     }
-    return names;
+    return rows;
   });
 }
 

@@ -23,34 +23,11 @@ struct Framework::ExchangeApi {
 
 namespace {
 
-using Code = nb::dlpack::dtype_code;
-
-struct KnownDType {
-  DType dtype;
-  const char* name;
-  Code code;
-};
-
-constexpr KnownDType kKnownDTypes[] = {
-    {DType::kF32, "float32", Code::Float},
-    {DType::kI32, "int32", Code::Int},
-    {DType::kBF16, "bfloat16", Code::Bfloat},
-    {DType::kI64, "int64", Code::Int},
-    {DType::kF16, "float16", Code::Float},
-    {DType::kBool, "bool", Code::Bool},
-    {DType::kF8E4M3, "float8_e4m3fn", Code::Float8_E4M3FN},
-    {DType::kF8E5M2, "float8_e5m2", Code::Float8_E5M2},
-    {DType::kI8, "int8", Code::Int},
-    {DType::kU8, "uint8", Code::UInt},
-    {DType::kI16, "int16", Code::Int},
-    {DType::kF64, "float64", Code::Float},
-};
-
 DType FromDlpack(const nb::dlpack::dtype& dtype) {
-  for (const KnownDType& known : kKnownDTypes) {
-    if (dtype.code == static_cast<uint8_t>(known.code) && dtype.bits == 8 * SizeOf(known.dtype) &&
+  for (const DTypeInfo& info : kOpDTypes) {
+    if (dtype.code == static_cast<uint8_t>(info.encoding) && dtype.bits == info.bits &&
         dtype.lanes == 1) {
-      return known.dtype;
+      return info.dtype;
     }
   }
   return DType::kNone;
@@ -97,18 +74,9 @@ View FromDlpack(const char* field, const nb::dlpack::dltensor& tensor, DType dty
 
 }  // namespace
 
-const char* DTypeName(DType dtype) {
-  for (const KnownDType& known : kKnownDTypes) {
-    if (known.dtype == dtype) return known.name;
-  }
-  return "none";
-}
-
 DType DTypeNamed(std::string_view name) {
-  for (const KnownDType& known : kKnownDTypes) {
-    if (known.name == name) return known.dtype;
-  }
-  return DType::kNone;
+  const auto found = std::ranges::find(kOpDTypes, name, &DTypeInfo::python_name);
+  return found == kOpDTypes.end() ? DType::kNone : found->dtype;
 }
 
 nb::object ShapeTuple(const Shape& shape) {

@@ -12,7 +12,7 @@
 namespace moed::python {
 
 // Names are those of NumPy and PyTorch, such as "bfloat16". An unknown one gives kNone.
-const char* DTypeName(DType dtype);
+inline const char* DTypeName(DType dtype) { return InfoOf(dtype).python_name; }
 DType DTypeNamed(std::string_view name);
 
 nb::object ShapeTuple(const Shape& shape);
@@ -62,7 +62,7 @@ class Framework {
   nb::tuple recorders_;
   bool overrides_ops_;
   const ExchangeApi* exchange_ = nullptr;
-  mutable std::array<nb::object, static_cast<int>(DType::kF64) + 1> dtypes_;  // filled on use
+  mutable std::array<nb::object, kOpDTypes.size() + 1> dtypes_;  // filled on use
 };
 
 }  // namespace moed::python

@@ -7,6 +7,7 @@ The tensors come first, then `want`, then the options; None leaves an option at 
 
 from dataclasses import fields
 from functools import partial
+from inspect import formatannotation
 from itertools import zip_longest
 from typing import Any
 
@@ -16,36 +17,11 @@ from torch import Tensor
 from moed import _native
 from moed._call import Arguments
 from moed._operators import gradients, shapes
-from moed._options import GROUPS, ExpertOptions
+from moed._options import GROUPS
 
-_ROUTE_OPTIONS = ("router", "layout", "ids_dtype")
-_ROW_OPTIONS = ("quantization", "weigh_input", "transpose_scales", "unused_rows")
-_OPTIONS = {
-    "experts": (*(field.name for field in fields(ExpertOptions)), "x_dtype"),
-    "forward": ("router", "experts", "shared", "routed_only", "x_dtype"),
-    "route": _ROUTE_OPTIONS,
-    "plan": ("layout",),
-    "permute": ("layout", *_ROW_OPTIONS),
-    "unpermute": ("x_dtype",),
-    "quantize": ("quantization",),
-    "dispatch": (*_ROUTE_OPTIONS, *_ROW_OPTIONS),
-    "sort_chunks": (),
-    "route_gradient": ("router",),
-    "permute_gradient": ("weigh_input",),
-    "unpermute_gradient": (),
-}
-_SCHEMA_TYPES: dict[object, str] = {
-    int: "SymInt",
-    int | None: "SymInt",
-    float: "float",
-    bool: "bool",
-}
-# Of the options that are in no group. The others are strings.
-_OPTION_TYPES = {
-    **{field.name: field.type for field in fields(ExpertOptions)},
-    "transpose_scales": bool,
-    "routed_only": bool,
-}
+_OPTIONS = {op: _native.option_types(op) for op in _native.op_names()}
+# By the name of the type in Python. Any other option is a string.
+_SCHEMA_TYPES = {"int": "SymInt", "int | None": "SymInt", "float": "float", "bool": "bool"}
 
 INPUTS = {op: tuple(_native.input_names(op)) for op in _OPTIONS}
 _GROUP_FIELDS = {name: tuple(f.name for f in fields(group)) for name, group in GROUPS.items()}
@@ -88,14 +64,12 @@ def _fixed(field: str, value: Any) -> Any:
 
 def _schema(op: str) -> str:
     parameters = [f"Tensor? {name}" for name in INPUTS[op]] + ["str? want"]
-    for name in _OPTIONS[op]:
+    for name, kind in _OPTIONS[op].items():
+        kinds = {name: kind}
         if name in GROUPS:
-            parameters += [
-                f"{_SCHEMA_TYPES.get(field.type, 'str')}? {name}_{field.name}"
-                for field in fields(GROUPS[name])
-            ]
-        else:
-            parameters.append(f"{_SCHEMA_TYPES.get(_OPTION_TYPES.get(name), 'str')}? {name}")
+            members = fields(GROUPS[name])
+            kinds = {f"{name}_{each.name}": formatannotation(each.type) for each in members}
+        parameters += [f"{_SCHEMA_TYPES.get(kinds[each], 'str')}? {each}" for each in kinds]
     return f"({', '.join(f'{parameter}=None' for parameter in parameters)}) -> Tensor[]"
 
 

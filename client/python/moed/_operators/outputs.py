@@ -1,8 +1,11 @@
 """Which outputs a call returns. torch.compile must know that without running native code."""
 
+from moed import _native
 from moed._call import Arguments
 
-_PLAN = ["counts", "offsets", "num_rows", "num_dropped", "slot_rows", "row_tokens", "row_experts"]
+# An op whose default outputs depend on its arguments also needs a case in _defaults.
+_ALL_DEFAULTS = {op: _native.default_output_names(op) for op in _native.op_names()}
+_PLAN = _ALL_DEFAULTS["plan"]
 
 
 def selected(op: str, arguments: Arguments) -> list[str]:
@@ -16,8 +19,6 @@ def _defaults(op: str, arguments: Arguments) -> list[str]:
     given = [name for name, value in arguments.items() if value is not None]
     if op == "route":
         return _choices(arguments) + (_PLAN if "layout" in given else [])
-    if op == "plan":
-        return list(_PLAN)
     if op == "permute":
         rows = _rows(given, weighted="weights" in given or "packed" in given)
         return rows + ([] if "slot_rows" in given else _PLAN)
@@ -27,7 +28,7 @@ def _defaults(op: str, arguments: Arguments) -> list[str]:
         return ["y"] if "scales" in given else ["y", "scales"]
     if op == "sort_chunks":
         return [*_rows(given, weighted="weights" in given), "slot_rows"]
-    return ["x"]
+    return list(_ALL_DEFAULTS[op])
 
 
 def _choices(arguments: Arguments) -> list[str]:

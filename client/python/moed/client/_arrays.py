@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from moed import _native
 from moed._frameworks import dtype_name, framework_of
 from moed.client._api import message_type
 
@@ -20,23 +21,7 @@ class Dtype:
     size: int
 
 
-_DTYPES = {
-    name: Dtype(name, f"DTYPE_{api_name}", size)
-    for name, api_name, size in [
-        ("float32", "F32", 4),
-        ("bfloat16", "BF16", 2),
-        ("float16", "F16", 2),
-        ("int32", "I32", 4),
-        ("int64", "I64", 8),
-        ("bool", "BOOL", 1),
-        ("float8_e4m3fn", "F8_E4M3", 1),
-        ("float8_e5m2", "F8_E5M2", 1),
-        ("int8", "I8", 1),
-        ("uint8", "U8", 1),
-        ("int16", "I16", 2),
-        ("float64", "F64", 8),
-    ]
-}
+_DTYPES = {name: Dtype(name, f"DTYPE_{api}", size) for name, api, size in _native.dtypes()}
 _API_VALUES = message_type("Tensor").DESCRIPTOR.fields_by_name["dtype"].enum_type.values_by_name
 BY_API_NUMBER = {_API_VALUES[dtype.api_name].number: dtype for dtype in _DTYPES.values()}
 
