@@ -67,7 +67,7 @@ absl::StatusOr<Handle> Buffers::Create(uint64_t size, Lease lease,
     memory = device_.NewBuffer(size);
   }
   MOED_RETURN_IF_ERROR(memory.status());
-  entry.memory = Own(*std::move(memory), std::move(bytes));
+  entry.storage = Own(*std::move(memory), std::move(bytes));
   return Insert(std::move(entry));
 }
 
@@ -75,8 +75,8 @@ absl::StatusOr<Buffers::Exported> Buffers::Export(const std::string& handle, Lea
   MOED_ASSIGN_OR_RETURN(const Entry first, Renew(handle));
   MOED_ASSIGN_OR_RETURN(Entry second, NewEntry(buffers_, lease));
   device_.Activate();
-  MOED_ASSIGN_OR_RETURN(Region region, first.memory->Export());
-  second.memory = first.memory;
+  MOED_ASSIGN_OR_RETURN(Region region, first.storage->memory->Export());
+  second.storage = first.storage;
   return Exported{Insert(std::move(second)), std::move(region)};
 }
 
@@ -92,7 +92,7 @@ absl::StatusOr<Handle> Buffers::Import(const Region& region, uid_t owner, bool r
   MOED_ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory,
                         shared != nullptr ? MapSharedMemory(*shared, owner, read_only, device_)
                                           : device_.OpenIpc(std::get<CudaIpcRegion>(region)));
-  entry.memory = Own(std::move(memory), std::move(bytes));
+  entry.storage = Own(std::move(memory), std::move(bytes));
   entry.read_only = read_only;
   return Insert(std::move(entry));
 }
@@ -106,7 +106,7 @@ absl::Status Buffers::Delete(const std::string& handle) {
 
 absl::StatusOr<OpenBuffer> Buffers::Open(const std::string& handle) {
   MOED_ASSIGN_OR_RETURN(Entry entry, Renew(handle));
-  return OpenBuffer(std::move(entry.memory), entry.read_only);
+  return OpenBuffer(std::move(entry.storage), entry.read_only);
 }
 
 BufferUse Buffers::use() const {
@@ -125,17 +125,19 @@ absl::StatusOr<Buffers::Entry> Buffers::NewEntry(Quota& count, Lease lease) {
   return entry;
 }
 
-std::shared_ptr<Memory> Buffers::Own(std::unique_ptr<Memory> memory, Quota::Share bytes) {
-  return {memory.release(), [this, bytes = std::move(bytes)](Memory* unused) mutable {
+std::shared_ptr<Storage> Buffers::Own(std::unique_ptr<Memory> memory, Quota::Share bytes) {
+  return {new Storage{std::move(memory)},
+          [this, bytes = std::move(bytes)](Storage* unused) mutable {
             device_.Activate();
-            before_free_(unused->bytes());
+            before_free_(unused->memory->bytes());
             delete unused;
             bytes.reset();
           }};
 }
 
 Handle Buffers::Insert(Entry entry) {
-  Handle handle{RandomName(kHandleBytes), entry.memory->bytes().size(), entry.lease_seconds};
+  Handle handle{RandomName(kHandleBytes), entry.storage->memory->bytes().size(),
+                entry.lease_seconds};
   entry.expiry = ExpiryAfter(entry.lease_seconds);
   const std::lock_guard lock(mutex_);
   if (const Clock::time_point due = std::min(entry.expiry, Clock::now() + kTick);
@@ -153,7 +155,7 @@ absl::StatusOr<Buffers::Entry> Buffers::Renew(const std::string& handle) {
   if (found == entries_.end()) return UnknownHandle();
   Entry& entry = found->second;
   entry.expiry = ExpiryAfter(entry.lease_seconds);
-  return Entry{entry.memory, entry.read_only};
+  return Entry{entry.storage, entry.read_only};
 }
 
 // Clients cannot renew while the server stands still, as under `docker pause`, so that time does

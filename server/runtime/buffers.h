@@ -17,6 +17,7 @@
 #include "moed/server/runtime/job.h"
 #include "moed/server/runtime/quota.h"
 #include "moed/server/runtime/server_limits.h"
+#include "moed/server/runtime/stale_ranges.h"
 
 namespace moed::server {
 
@@ -34,24 +35,30 @@ struct Handle {
   double lease_seconds = 0;
 };
 
+// What all the handles of one buffer share.
+struct Storage {
+  std::unique_ptr<Memory> memory;
+  StaleRanges stale;
+};
+
 // A buffer while a call uses it. Its memory stays, whatever becomes of its handles.
 class OpenBuffer {
  public:
-  OpenBuffer(std::shared_ptr<Memory> memory, bool read_only)
-      : memory_(std::move(memory)), read_only_(read_only) {
-    memory_->BeginUse();
+  OpenBuffer(std::shared_ptr<Storage> storage, bool read_only)
+      : storage_(std::move(storage)), read_only_(read_only) {
+    storage_->memory->BeginUse();
   }
   OpenBuffer(OpenBuffer&&) = default;
   ~OpenBuffer() {
-    if (memory_ != nullptr) memory_->EndUse();
+    if (storage_ != nullptr) storage_->memory->EndUse();
   }
 
-  const Memory& memory() const { return *memory_; }
-  StaleRanges& stale() const { return memory_->stale(); }
+  const Memory& memory() const { return *storage_->memory; }
+  StaleRanges& stale() const { return storage_->stale; }
   bool read_only() const { return read_only_; }
 
  private:
-  std::shared_ptr<Memory> memory_;
+  std::shared_ptr<Storage> storage_;
   bool read_only_;
 };
 
@@ -82,7 +89,7 @@ class Buffers {
 
  private:
   struct Entry {
-    std::shared_ptr<Memory> memory;
+    std::shared_ptr<Storage> storage;
     bool read_only = false;
     double lease_seconds = 0;
     Clock::time_point expiry;
@@ -91,7 +98,7 @@ class Buffers {
   using Table = std::unordered_map<std::string, Entry>;
 
   absl::StatusOr<Entry> NewEntry(Quota& count, Lease lease);
-  std::shared_ptr<Memory> Own(std::unique_ptr<Memory> memory, Quota::Share bytes);
+  std::shared_ptr<Storage> Own(std::unique_ptr<Memory> memory, Quota::Share bytes);
   Handle Insert(Entry entry);
   absl::StatusOr<Entry> Renew(const std::string& handle);  // gives a copy without the count
   void ForgivePause(Clock::time_point now);                // needs the mutex

@@ -9,7 +9,6 @@
 #include <variant>
 
 #include "absl/status/statusor.h"
-#include "moed/server/runtime/stale_ranges.h"
 
 namespace moed::server {
 
@@ -56,11 +55,6 @@ class Memory {
   // Around every use of the bytes, for memory that Export has to move.
   virtual void BeginUse() {}
   virtual void EndUse() {}
-
-  StaleRanges& stale() { return stale_; }
-
- private:
-  StaleRanges stale_;
 };
 
 // Whether `size` bytes from `offset` lie within `whole`, even where their sum would wrap.
