@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "moed/server/model/fit.h"
+#include "moed/server/runtime/layers/fit.h"
 
 namespace moed::server {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/status/status.h"
 #include "moed/server/log.h"
-#include "moed/server/model/served_model.h"
+#include "moed/server/runtime/layers/served_model.h"
 
 namespace moed::server {
 

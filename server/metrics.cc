@@ -11,8 +11,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/model/served_model.h"
 #include "moed/server/rpc/info_requests.h"
+#include "moed/server/runtime/layers/served_model.h"
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/metrics_http.h"
 #include "moed/server/version.h"

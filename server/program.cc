@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/runtime/self_test.h"
+#include "moed/server/self_test.h"
 #include "moed/server/server.h"
 #include "moed/server/transport/grpc_setup.h"
 #include "moed/server/version.h"

@@ -9,9 +9,9 @@
 
 #include "absl/status/statusor.h"
 #include "moed/server/log.h"
-#include "moed/server/model/served_model.h"
-#include "moed/server/runtime/device.h"
-#include "moed/server/runtime/server_limits.h"
+#include "moed/server/runtime/base/server_limits.h"
+#include "moed/server/runtime/devices/device.h"
+#include "moed/server/runtime/layers/served_model.h"
 #include "moed/server/transport/access.h"
 
 namespace moed::server {

@@ -8,10 +8,10 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "moed/server/runtime/bytes.h"
-#include "moed/server/runtime/job.h"
-#include "moed/server/runtime/quota.h"
-#include "moed/server/runtime/stale_ranges.h"
+#include "moed/server/runtime/base/job.h"
+#include "moed/server/runtime/base/quota.h"
+#include "moed/server/runtime/buffers/stale_ranges.h"
+#include "moed/server/runtime/memory/bytes.h"
 
 namespace moed::server {
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/model/served_model.h"
+#include "moed/server/runtime/layers/served_model.h"
 
 namespace moed::server {
 

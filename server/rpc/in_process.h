@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "moed/server/model/served_model.h"
 #include "moed/server/rpc/handlers.h"
+#include "moed/server/runtime/layers/served_model.h"
 #include "moed/server/runtime/runtime.h"
 
 namespace moed::server {

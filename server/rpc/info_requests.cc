@@ -1,8 +1,8 @@
 #include "moed/server/rpc/info_requests.h"
 
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/model/fit.h"
-#include "moed/server/model/served_model.h"
+#include "moed/server/runtime/layers/fit.h"
+#include "moed/server/runtime/layers/served_model.h"
 #include "moed/server/version.h"
 
 namespace moed::server {

@@ -11,7 +11,7 @@
 #include "google/protobuf/message.h"
 #include "moed/server/rpc/options.h"
 #include "moed/server/rpc/serving.h"
-#include "moed/server/runtime/op_call.h"
+#include "moed/server/runtime/lanes/op_call.h"
 
 namespace moed::server {
 

@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "moed/kernels/core/tensor.h"
 #include "moed/server/rpc/wire.h"
-#include "moed/server/runtime/op_call.h"
+#include "moed/server/runtime/lanes/op_call.h"
 #include "moed/v1/tensor.pb.h"
 
 namespace moed::server {

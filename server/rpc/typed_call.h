@@ -7,8 +7,8 @@
 #include "moed/kernels/core/limits.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/kernels/permute/permute.h"
-#include "moed/server/runtime/op_call.h"
-#include "moed/server/runtime/size_class.h"
+#include "moed/server/runtime/base/size_class.h"
+#include "moed/server/runtime/lanes/op_call.h"
 
 namespace moed::server {
 

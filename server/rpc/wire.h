@@ -6,8 +6,8 @@
 
 #include "absl/status/status.h"
 #include "google/protobuf/message.h"
-#include "moed/server/runtime/bytes.h"
-#include "moed/server/runtime/quota.h"
+#include "moed/server/runtime/base/quota.h"
+#include "moed/server/runtime/memory/bytes.h"
 
 namespace moed::server {
 

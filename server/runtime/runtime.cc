@@ -9,9 +9,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "moed/kernels/core/interruption.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/runtime/host_memory.h"
-#include "moed/server/runtime/random_name.h"
-#include "moed/server/runtime/size_class.h"
+#include "moed/server/runtime/base/random_name.h"
+#include "moed/server/runtime/base/size_class.h"
+#include "moed/server/runtime/devices/host_memory.h"
 
 namespace moed::server {
 namespace {

@@ -7,15 +7,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "moed/server/runtime/buffers.h"
-#include "moed/server/runtime/device.h"
-#include "moed/server/runtime/lane.h"
-#include "moed/server/runtime/lane_queue.h"
+#include "moed/server/runtime/base/quota.h"
+#include "moed/server/runtime/base/server_limits.h"
+#include "moed/server/runtime/buffers/buffers.h"
+#include "moed/server/runtime/devices/device.h"
+#include "moed/server/runtime/lanes/lane.h"
+#include "moed/server/runtime/lanes/lane_queue.h"
 #include "moed/server/runtime/load_counters.h"
-#include "moed/server/runtime/pool.h"
-#include "moed/server/runtime/quota.h"
-#include "moed/server/runtime/server_limits.h"
-#include "moed/server/runtime/uploader.h"
+#include "moed/server/runtime/memory/pool.h"
+#include "moed/server/runtime/memory/uploader.h"
 
 namespace moed::server {
 

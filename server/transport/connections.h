@@ -11,7 +11,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "moed/server/runtime/job.h"
+#include "moed/server/runtime/base/job.h"
 
 namespace moed::server {
 

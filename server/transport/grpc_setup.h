@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "moed/server/log.h"
-#include "moed/server/runtime/server_limits.h"
+#include "moed/server/runtime/base/server_limits.h"
 #include "moed/server/transport/access.h"
 
 namespace grpc {

@@ -11,8 +11,8 @@
 #include <sstream>
 #include <utility>
 
-#include "moed/server/runtime/file_descriptor.h"
-#include "moed/server/runtime/host_memory.h"
+#include "moed/server/runtime/base/file_descriptor.h"
+#include "moed/server/runtime/devices/host_memory.h"
 
 namespace moed::server {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "google/protobuf/message.h"
-#include "moed/server/runtime/quota.h"
+#include "moed/server/runtime/base/quota.h"
 #include "moed/server/transport/raw_call.h"
 
 namespace moed::server {

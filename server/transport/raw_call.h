@@ -14,8 +14,8 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "moed/server/runtime/bytes.h"
-#include "moed/server/runtime/job.h"
+#include "moed/server/runtime/base/job.h"
+#include "moed/server/runtime/memory/bytes.h"
 #include "moed/server/transport/connections.h"
 
 namespace moed::server {

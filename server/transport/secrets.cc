@@ -17,7 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/runtime/file_descriptor.h"
+#include "moed/server/runtime/base/file_descriptor.h"
 
 namespace moed::server {
 namespace {

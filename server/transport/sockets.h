@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "moed/server/runtime/file_descriptor.h"
+#include "moed/server/runtime/base/file_descriptor.h"
 
 namespace moed::server {
 

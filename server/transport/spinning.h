@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "moed/server/runtime/job.h"
+#include "moed/server/runtime/base/job.h"
 
 namespace moed::server {
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "moed/server/runtime/device.h"
+#include "moed/server/runtime/devices/device.h"
 
 namespace moed::fuzz {
 

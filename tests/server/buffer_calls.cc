@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/runtime/random_name.h"
+#include "moed/server/runtime/base/random_name.h"
 #include "moed/tests/reference/answer.h"
 #include "moed/tests/server/expectations.h"
 

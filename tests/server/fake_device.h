@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "moed/server/runtime/device.h"
+#include "moed/server/runtime/devices/device.h"
 
 namespace moed::test {
 

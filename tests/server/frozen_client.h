@@ -7,7 +7,7 @@
 
 #include <string>
 
-#include "moed/server/runtime/file_descriptor.h"
+#include "moed/server/runtime/base/file_descriptor.h"
 
 namespace moed::test {
 

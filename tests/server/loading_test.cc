@@ -6,7 +6,7 @@
 
 #include "moed/kernels/core/cgroups.h"
 #include "moed/kernels/core/thread_pool.h"
-#include "moed/server/runtime/host_memory.h"
+#include "moed/server/runtime/devices/host_memory.h"
 #include "moed/server/transport/health.pb.h"
 #include "moed/server/transport/spinning.h"
 #include "moed/tests/server/fixture.h"

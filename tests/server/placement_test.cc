@@ -1,4 +1,4 @@
-#include "moed/server/runtime/placement.h"
+#include "moed/server/runtime/lanes/placement.h"
 
 #include <gtest/gtest.h>
 

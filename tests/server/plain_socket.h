@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/strings/strip.h"
-#include "moed/server/runtime/file_descriptor.h"
+#include "moed/server/runtime/base/file_descriptor.h"
 
 namespace moed::test {
 

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "moed/server/flags.h"
-#include "moed/server/runtime/random_name.h"
+#include "moed/server/runtime/base/random_name.h"
 #include "moed/server/version.h"
 #include "moed/tests/server/fixture.h"
 #include "moed/v1/moe.pb.h"

@@ -2,7 +2,7 @@
 #include <thread>
 #include <vector>
 
-#include "moed/server/runtime/pool.h"
+#include "moed/server/runtime/memory/pool.h"
 #include "moed/tests/reference/answer.h"
 #include "moed/tests/reference/random.h"
 #include "moed/tests/server/fixture.h"

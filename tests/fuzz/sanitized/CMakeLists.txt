@@ -54,8 +54,8 @@ target_compile_options(kernels PRIVATE -march=native)
 target_link_libraries(kernels PRIVATE hwy::hwy)
 
 file(GLOB server_sources CONFIGURE_DEPENDS
-  ${root}/server/model/*.cc ${root}/server/rpc/*.cc ${root}/server/runtime/*.cc)
-set_source_files_properties(${root}/server/runtime/placement.cc PROPERTIES
+  ${root}/server/rpc/*.cc ${root}/server/runtime/*.cc ${root}/server/runtime/*/*.cc)
+set_source_files_properties(${root}/server/runtime/lanes/placement.cc PROPERTIES
   COMPILE_DEFINITIONS PlaceOperands=PlaceWithoutGaps)
 add_library(server STATIC ${server_sources})
 target_compile_definitions(server PUBLIC MOED_VERSION="fuzz")

@@ -3,7 +3,7 @@
 
 #include <sanitizer/asan_interface.h>
 
-#include "moed/server/runtime/placement.h"
+#include "moed/server/runtime/lanes/placement.h"
 #include "moed/tests/fuzz/watched_device.h"
 
 namespace moed::server {

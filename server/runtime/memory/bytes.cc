@@ -1,0 +1,48 @@
+#include "moed/server/runtime/memory/bytes.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace moed::server {
+
+size_t TotalSize(const Pieces& pieces) {
+  size_t size = 0;
+  for (const std::string_view piece : pieces) size += piece.size();
+  return size;
+}
+
+void Gather(const Pieces& pieces, std::byte* to) {
+  for (const std::string_view piece : pieces) {
+    to += piece.copy(reinterpret_cast<char*>(to), piece.size());
+  }
+}
+
+void Bytes::Append(std::string_view text) {
+  if (parts_.empty() || !std::holds_alternative<std::string>(parts_.back())) parts_.emplace_back();
+  std::get<std::string>(parts_.back()).append(text);
+  size_ += text.size();
+}
+
+void Bytes::Append(Chunk chunk) {
+  size_ += chunk.bytes().size();
+  parts_.emplace_back(std::move(chunk));
+}
+
+void Bytes::Append(Bytes other) {
+  for (Part& part : other.parts_) std::visit([&](auto& own) { Append(std::move(own)); }, part);
+}
+
+std::string Bytes::ToString() const {
+  std::string whole;
+  whole.reserve(size_);
+  for (const Part& part : parts_) {
+    if (const auto* chunk = std::get_if<Chunk>(&part)) {
+      whole.append(reinterpret_cast<const char*>(chunk->bytes().data()), chunk->bytes().size());
+    } else {
+      whole.append(std::get<std::string>(part));
+    }
+  }
+  return whole;
+}
+
+}  // namespace moed::server

@@ -1,0 +1,43 @@
+// A message's bytes in pieces, so that large tensors are never copied just to be contiguous.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include "absl/container/inlined_vector.h"
+#include "moed/server/runtime/memory/chunk_pool.h"
+
+namespace moed::server {
+
+// Bytes that someone else owns.
+using Pieces = absl::InlinedVector<std::string_view, 2>;
+
+size_t TotalSize(const Pieces& pieces);
+void Gather(const Pieces& pieces, std::byte* to);
+
+// Bytes on their way to a client.
+class Bytes {
+ public:
+  using Part = std::variant<std::string, Chunk>;
+  using Parts = absl::InlinedVector<Part, 1>;
+
+  Bytes() = default;
+  explicit Bytes(std::string text) : size_(text.size()) { parts_.emplace_back(std::move(text)); }
+
+  void Append(std::string_view text);
+  void Append(Chunk chunk);
+  void Append(Bytes other);
+
+  size_t size() const { return size_; }
+  std::string ToString() const;
+  Parts TakeParts() && { return std::move(parts_); }
+
+ private:
+  Parts parts_;
+  size_t size_ = 0;
+};
+
+}  // namespace moed::server
