@@ -15,7 +15,7 @@ namespace {
 
 using Text = absl::string_view;
 
-// A parser's error says what it expected.
+// Each flag's parser returns an error that says what it expected.
 absl::Status Expected(const std::string& what) { return absl::InvalidArgumentError(what); }
 
 absl::Status ParseCount(Text text, int least, int most, int& count) {
@@ -150,10 +150,11 @@ constexpr auto kFlags = std::to_array<Flag>({
      [](Text text, Flags& flags) {
        return ParseCount(text, 0, 1024, flags.server.spin_threads.emplace());
      }},
-    {"--streams", "N", "calls that run at once (8)", ParseCountLimit<&Limits::streams, 1, 256>},
-    {"--max-queue", "N", "calls that may wait for a stream (1024)",
+    {"--streams", "N", "lanes: calls that run at once, each on its own CUDA stream (8)",
+     ParseCountLimit<&Limits::lanes, 1, 256>},
+    {"--max-queue", "N", "calls that may wait for a lane (1024)",
      ParseCountLimit<&Limits::max_queue, 0, 1 << 16>},
-    {"--max-graphs", "N", "CUDA graphs for each stream; 0 for none (128 + 16 for each layer)",
+    {"--max-graphs", "N", "CUDA graphs for each lane; 0 for none (128 + 16 for each layer)",
      ParseCountLimit<&Limits::max_graphs, 0, 1 << 16>},
     {"--max-message-bytes", "SIZE", "of a request or a response (2GiB - 1)",
      ParseBytesLimit<&Limits::max_message_bytes, Limits::kLargestMessage>},
@@ -173,7 +174,7 @@ constexpr auto kFlags = std::to_array<Flag>({
      ParseBytesLimit<&Limits::max_region_bytes>},
     {"--max-regions", "N", "handles from ImportBuffer (256)",
      ParseCountLimit<&Limits::max_regions, 0, 1 << 16>},
-    {"--max-exchanges", "N", "Exchange streams that are open at once (1024)",
+    {"--max-exchanges", "N", "exchanges that are open at once (1024)",
      ParseCountLimit<&Limits::max_exchanges, 0, 1 << 16>},
     {"--max-connections", "N", "past it, a new connection replaces the idlest (up to 16384)",
      ParseCountLimit<&Limits::max_connections, 1, 1 << 20>},

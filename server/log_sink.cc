@@ -30,8 +30,8 @@ void LogSink::sink_it_(const spdlog::details::log_msg& message) {
   if (!WriteAll({line.data(), line.size()})) ++dropped_;
 }
 
-// A pipe that has any room takes PIPE_BUF bytes without blocking. O_NONBLOCK would also apply to
-// the other processes that share it.
+// This writes PIPE_BUF bytes at a time, which a pipe with any room takes without blocking. Setting
+// O_NONBLOCK instead would also affect the other processes that share the pipe.
 bool LogSink::WriteAll(std::string_view text) {
   while (!text.empty() && AwaitRoom()) {
     const std::string_view part = text.substr(0, PIPE_BUF);
@@ -43,7 +43,8 @@ bool LogSink::WriteAll(std::string_view text) {
   return text.empty();
 }
 
-// A reader that is only late loses nothing, and a slow one takes at most a twentieth of the time.
+// A short wait keeps lines for a reader that is briefly late. Waits are spaced out, so that a slow
+// reader can take at most a twentieth of the server's time.
 bool LogSink::AwaitRoom() {
   constexpr int kPatienceMilliseconds = 50;
   constexpr int kTimeForEachWait = 20;

@@ -13,9 +13,10 @@ namespace moed::server {
 // Standard error, for a reader that may stop reading. It then drops lines instead of waiting.
 class LogSink final : public spdlog::sinks::base_sink<std::mutex> {
  public:
-  // The lines that were dropped, once there is room to say so. Otherwise 0.
+  // Returns and resets the count of dropped lines, but only when the log has room for a line about
+  // them. Otherwise it returns 0.
   uint64_t TakeDropped();
-  // Text that is not a line, and whose loss does not count.
+  // Writes text such as a progress bar. If it is dropped, that is not counted.
   void Show(std::string_view text);
 
  private:

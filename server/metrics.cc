@@ -25,10 +25,10 @@ using prometheus::MetricFamily;
 using prometheus::MetricType;
 
 constexpr int kStatusCodes = static_cast<int>(absl::StatusCode::kUnauthenticated) + 1;
-// Clients name the load counters, so they must not decide how large a scrape is.
+// Clients choose how many load counters there are, so the size of a scrape needs a cap.
 constexpr size_t kMaxLoadSeries = 1 << 17;
 
-// What one request for the metrics gets.
+// Builds the answer to one request for the metrics.
 class Scrape {
  public:
   using Labels = std::vector<ClientMetric::Label>;
@@ -90,7 +90,7 @@ void AddPools(const RuntimeUse& use, Scrape& scrape) {
   };
   add(MetricType::Gauge, "moed_pool_reserved_bytes", "Memory that a pool holds.",
       &PoolUse::reserved_bytes);
-  add(MetricType::Gauge, "moed_pool_used_bytes", "The part that streams and calls hold.",
+  add(MetricType::Gauge, "moed_pool_used_bytes", "The part that lanes and calls hold.",
       &PoolUse::used_bytes);
   add(MetricType::Counter, "moed_pool_allocations_total", "Times that a pool took memory.",
       &PoolUse::allocations);
@@ -182,9 +182,9 @@ class Collector {
         {{"version", kVersion}, {"device", runtime_.device().name}, {"server_id", runtime_.id()}});
     AddCalls(scrape);
     AddTimes(scrape);
-    scrape.Gauge("moed_running_calls", "Calls that hold a stream.", use.calls.running);
-    scrape.Gauge("moed_queued_calls", "Calls that wait for a stream.", use.calls.queued);
-    scrape.Gauge("moed_open_exchanges", "Exchange streams that are open.", use.open_exchanges);
+    scrape.Gauge("moed_running_calls", "Calls that hold a lane.", use.calls.running);
+    scrape.Gauge("moed_queued_calls", "Calls that wait for a lane.", use.calls.queued);
+    scrape.Gauge("moed_open_exchanges", "Exchanges that are open.", use.open_exchanges);
     AddPools(use, scrape);
     AddGraphs(use.graphs, scrape);
     AddBuffers(use.buffers, scrape);
@@ -196,7 +196,7 @@ class Collector {
 
  private:
   void AddCalls(Scrape& scrape) const {
-    scrape.Begin(MetricType::Counter, "moed_calls_total", "Calls, and messages on streams.");
+    scrape.Begin(MetricType::Counter, "moed_calls_total", "Calls, and messages on exchanges.");
     for (const MethodMetrics& method : methods_) {
       for (int code = 0; code < kStatusCodes; ++code) {
         const uint64_t calls = method.calls[code];

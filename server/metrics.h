@@ -19,7 +19,7 @@ class Metrics {
 
   // With the chosen port.
   virtual std::string address() const = 0;
-  // For a call, or a message on a stream. Safe from any thread.
+  // For a call, or a message on an exchange. Safe from any thread.
   virtual void Record(const Answer& answer, size_t received_bytes, size_t sent_bytes) = 0;
 };
 

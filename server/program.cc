@@ -23,12 +23,14 @@ namespace moed::server {
 namespace {
 
 void TuneProcess() {
-  // Debian's abseil has it on, which takes a global lock for each of gRPC's own.
+  // Debian's abseil detects deadlocks by default, which takes a global lock each time that gRPC
+  // takes a lock of its own.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // By default the pages of each large request go back to the kernel, and fault in again.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  // Each arena keeps the most that it ever held, and by default there are eight for each CPU.
+  // Each of malloc's arenas stays as large as it ever was, and by default there are eight for each
+  // CPU.
   mallopt(M_ARENA_MAX, 8);
   ChooseGrpcExperiments();
   std::signal(SIGPIPE, SIG_IGN);  // a log reader that leaves must not end the server
@@ -54,8 +56,9 @@ bool StopSignalIsPending() {
   return sigismember(&pending, SIGTERM) == 1 || sigismember(&pending, SIGINT) == 1;
 }
 
-// Checking a large checkpoint on a slow disk takes minutes, and cannot be interrupted. A server
-// that has `failed` sends the signal itself.
+// Checking a large checkpoint on a slow disk takes minutes and cannot be interrupted, so a stop
+// signal during it exits at once. A server that has `failed` sends that signal to itself, and must
+// not exit with success.
 absl::StatusOr<std::unique_ptr<Server>> StartOrExit(const ServerOptions& options,
                                                     std::unique_ptr<Device> device,
                                                     const std::atomic<bool>& failed,

@@ -13,10 +13,10 @@ namespace moed::server {
 
 using GpuOpener = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Device>>(int index)>;
 
-// The one that --device asks for. A GPU must prove that it runs the kernels.
+// Opens the device that --device asks for. A GPU must first run a test kernel.
 absl::StatusOr<std::unique_ptr<Device>> ChooseDevice(const Flags& flags, const Log& log,
                                                      GpuOpener open_gpu);
-// The same, among this machine's.
+// ChooseDevice, with this machine's real GPUs.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const Flags& flags, const Log& log);
 using DeviceOpener = decltype(&OpenDevice);
 

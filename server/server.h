@@ -28,8 +28,8 @@ struct ServerOptions {
   std::string metrics_listen;       // HOST:PORT, or empty for no metrics
   std::optional<int> spin_threads;  // by default, a quarter of the CPUs
   ModelChoice model;
-  // When a connection takes no new calls, or 0 for never. By default, five minutes on a server that
-  // listens beyond loopback.
+  // The age after which a connection takes no new calls, or 0 for never. By default it is five
+  // minutes on a server that listens beyond loopback.
   std::optional<std::chrono::seconds> connection_age;
 };
 
@@ -49,7 +49,7 @@ class Server {
 
   // As in `listen`, with the chosen ports.
   virtual const std::vector<std::string>& addresses() const = 0;
-  // Likewise, or empty.
+  // The metrics' address with its chosen port, or empty if they are off.
   virtual std::string metrics_address() const = 0;
   // Reads the tokens and certificates again. After a failure, the old ones stay in use.
   virtual absl::Status Reload() = 0;

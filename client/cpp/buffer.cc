@@ -65,7 +65,7 @@ class Buffer::State {
     const Terms terms = servers_->TermsFor(options);
     return servers_->Try(request, transport::Choice::kHome, terms, [&](Server& /*holder*/) {
       const transport::Extent<Byte> extent = {bytes, offset};
-      return copy(servers_->workers(), *lease_, {&extent, 1}, terms);
+      return copy(servers_->task_pool(), *lease_, {&extent, 1}, terms);
     });
   }
 

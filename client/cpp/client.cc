@@ -49,8 +49,9 @@ void Client::Start(const Message& request, Message& response, CallOptions option
                    std::function<void(const absl::Status&)> done) const {
   if (transport::IsForkedChild()) return done(transport::CheckNotForked());
   transport::Terms terms = servers_->TermsFor(options);
-  servers_->workers().Post([&servers = *servers_, &request, &response, options = std::move(options),
-                            terms = std::move(terms), done = std::move(done)] {
+  servers_->task_pool().Post([&servers = *servers_, &request, &response,
+                              options = std::move(options), terms = std::move(terms),
+                              done = std::move(done)] {
     done(CallAnyServer(servers, request, response, options, terms));
   });
 }

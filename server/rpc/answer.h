@@ -20,7 +20,7 @@ struct Caller {
   absl::FunctionRef<bool()> abandoned;
   // The user whose memory it may import, or why it may use no regions.
   absl::FunctionRef<absl::StatusOr<uid_t>()> region_user;
-  // Null unless the request is a message on a stream.
+  // Null unless the request is a message on an exchange.
   std::shared_ptr<Pipeline> pipeline;
 };
 
@@ -28,9 +28,9 @@ struct Answer {
   // Clients drop a status that passes their limit on metadata, by default 8 KiB once escaped.
   static constexpr size_t kMaxStatusBytes = 1024;
 
-  size_t method = 0;  // in Handlers::methods(): for a message on a stream, its op
+  size_t method = 0;  // in Handlers::methods(): for a message on an exchange, its op
   absl::Status status;
-  Bytes message;        // on a stream, also after a failure
+  Bytes message;        // on an exchange, also after a failure
   Quota::Share memory;  // to be kept until the message is sent
   StageClock clock;
 };

@@ -23,7 +23,7 @@ const google::protobuf::ServiceDescriptor& MoeService() {
 }
 
 // An ExchangeResponse around the answer. Its field has the same number as the request's op.
-void WrapForStream(uint64_t id, int op_number, Answer& answer) {
+void WrapForExchange(uint64_t id, int op_number, Answer& answer) {
   Bytes wrapped;
   AppendVarintField(v1::ExchangeResponse::kIdFieldNumber, id, wrapped);
   if (!answer.status.ok()) {
@@ -113,7 +113,7 @@ class Handlers::Bindings {
     const uint64_t id = message.id() != 0
                             ? message.id()
                             : incoming.LeadingVarint(v1::ExchangeRequest::kIdFieldNumber);
-    WrapForStream(id, message.op_case(), answer);
+    WrapForExchange(id, message.op_case(), answer);
   }
 
  private:
@@ -122,7 +122,7 @@ class Handlers::Bindings {
     std::function<absl::Status(const Message&, Serving&)> serve;  // null for Exchange
   };
 
-  // For a message on a stream, `method` becomes that of its op.
+  // For a message on an exchange, `method` becomes that of its op.
   absl::Status Run(const Message& request, Serving& serving, size_t& method) {
     if (bound_[method].serve != nullptr) return bound_[method].serve(request, serving);
     const int op_number = static_cast<const v1::ExchangeRequest&>(request).op_case();

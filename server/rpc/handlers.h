@@ -17,8 +17,8 @@ class Handlers {
  public:
   struct Method {
     std::string name;
-    std::string path;  // empty for "Echo", the message on a stream that has no op
-    bool streams = false;
+    std::string path;  // empty for "Echo", the message on an exchange that has no op
+    bool is_exchange = false;
   };
 
   // `model` may be null.
@@ -28,7 +28,7 @@ class Handlers {
 
   // Those of moed.v1.Moe, and then Echo.
   const std::vector<Method>& methods() const { return methods_; }
-  // One request of a method that has a path, or one message of its stream.
+  // One request of a method that has a path, or one message of an exchange.
   Answer Serve(size_t method, const Pieces& request, const Caller& caller);
 
  private:

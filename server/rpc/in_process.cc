@@ -40,7 +40,7 @@ absl::StatusOr<std::string> InProcessServer::Call(std::string_view method, std::
     return absl::PermissionDeniedError("region: needs a connection");
   };
   const Answer answer = handlers_->Serve(found - methods.begin(), pieces, {never, nobody});
-  if (!answer.status.ok() && !found->streams) return answer.status;
+  if (!answer.status.ok() && !found->is_exchange) return answer.status;
   return answer.message.ToString();
 }
 

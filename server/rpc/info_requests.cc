@@ -87,7 +87,7 @@ v1::Limits LimitsMessage(const Limits& limits) {
   message.set_max_output_bytes(limits.max_output_bytes);
   message.set_max_device_bytes(limits.max_device_bytes);
   message.set_max_pinned_bytes(limits.max_pinned_bytes);
-  message.set_streams(limits.streams);
+  message.set_streams(limits.lanes);
   message.set_max_queue(limits.max_queue);
   message.set_max_graphs(limits.max_graphs);
   message.set_max_load_counters(limits.max_load_counters);
@@ -127,7 +127,7 @@ absl::Status Serve(const v1::GetInfoRequest& /*request*/, Serving& serving) {
 }
 
 absl::Status Serve(const v1::GetLoadRequest& request, Serving& serving) {
-  // Before any reset, or a refusal would lose the counts.
+  // The size is checked before any reset, since a refusal after it would lose the counts.
   MOED_RETURN_IF_ERROR(AdmitCounters(request.name(), serving));
   MOED_ASSIGN_OR_RETURN(
       const std::vector<LoadCounter> counters,

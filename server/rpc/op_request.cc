@@ -143,14 +143,14 @@ class Handling {
     return runtime_.load_counters().Add(std::string(op_.load_counter), counts);
   }
 
-  // Before any memory is taken, so at the bound of the rows.
+  // This runs before any memory is taken, so it counts outputs at their untrimmed size.
   absl::Status CheckOutputBytes() {
     uint64_t total = 0;
     for (const Field& output : op_.call.outputs()) total += BytesOutsideBuffers(output);
     return CheckTotal(total, "max_output_bytes", runtime_.limits().max_output_bytes);
   }
 
-  // Likewise, for a response that no trimming could make fit.
+  // Refuses, before the op runs, a response that would be too large even when trimmed to no rows.
   absl::Status CheckLeastResponse() {
     if (CheckResponse(ResponseBytes()).ok()) return absl::OkStatus();
     std::vector<Tensor> untrimmed;

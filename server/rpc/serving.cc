@@ -79,7 +79,7 @@ void Serving::MarkUnwritten(const v1::BufferSlice& slice) const {
   if (!buffer.ok()) return;
   const uint64_t whole = buffer->memory().bytes().size();
   const uint64_t begin = std::min(slice.offset(), whole);
-  // A call that failed before it knew the output's size stands for all of the slice.
+  // If the call failed before the output's size was known, the whole slice counts as unwritten.
   uint64_t size = std::min(slice.has_size() ? slice.size() : whole, whole - begin);
   for (const Opened& opened : opened_) {
     if (opened.use.access == Access::kWrite && &opened.buffer.memory() == &buffer->memory() &&
@@ -98,12 +98,12 @@ absl::Status Serving::CheckFresh(const Opened& opened) const {
   if (pipeline->lost_track) {
     return absl::FailedPreconditionError(
         opened.use.Field() +
-        ": may be stale, since a call on this stream failed with unknown outputs; open another");
+        ": may be stale, since a call on this exchange failed with unknown outputs; open another");
   }
   if (!opened.buffer.stale().Overlaps(*pipeline, opened.range())) return absl::OkStatus();
   return absl::FailedPreconditionError(
       opened.use.Field() +
-      ": is stale, since the call on this stream that should have written it failed");
+      ": is stale, since the call on this exchange that should have written it failed");
 }
 
 absl::Status Serving::CheckIntact(const Opened& opened) {

@@ -15,7 +15,7 @@ namespace moed::server {
 
 class ServedModel;
 
-constexpr uint64_t kResponseOverhead = 64;  // the timing, and a stream's envelope
+constexpr uint64_t kResponseOverhead = 64;  // the timing, and an exchange's envelope
 
 // One request while it is served: what its handler works with, and the buffers that it keeps open.
 class Serving {
@@ -24,7 +24,7 @@ class Serving {
 
   // How a request uses a slice.
   struct SliceUse {
-    // The slice's field is `name` between the other two, such as "into[", "y", "]".
+    // Errors name the slice as prefix + name + suffix, such as "into[" + "y" + "]".
     std::string_view prefix;
     std::string_view name;
     std::string_view suffix;
@@ -48,16 +48,16 @@ class Serving {
 
   // Checks the slice against its buffer and against those opened before it.
   absl::StatusOr<BufferSpan> Open(const v1::BufferSlice& slice, const SliceUse& use);
-  // After the work: whether what was opened is still whole.
+  // Call it after the work. It fails if another process has cut an opened buffer short.
   absl::Status CheckBuffers() const;
-  // After success: what was opened for writing is no longer stale.
+  // Call it after a success, so that the slices opened for writing are no longer stale.
   void MarkWritten() const;
-  // After a failure on a stream, for each slice that the request should have written.
+  // Call it after a failure on an exchange, for each slice that the request should have written.
   void MarkUnwritten(const v1::BufferSlice& slice) const;
 
   // Charges a response of that size to the host's memory. The error blames `field`.
   absl::Status ReserveResponse(std::string_view field, uint64_t bytes);
-  // The same, if it fits a message.
+  // ReserveResponse, after checking that the size fits in a message.
   absl::Status AdmitResponse(std::string_view field, uint64_t bytes);
   // Ends the last stage.
   void AppendTiming(int field_number);

@@ -18,7 +18,8 @@ using google::protobuf::FieldDescriptor;
 
 enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
 
-// Two bytes on the wire can become a whole string or map entry.
+// Parsing can turn two bytes on the wire into a whole string or map entry, which takes this many
+// times as much memory.
 constexpr uint64_t kParsedBytesPerByte = 32;
 
 struct DataReference {
@@ -135,7 +136,8 @@ class DataRemover {
     return true;
   }
 
-  // Its length is known only afterwards, so it gets a varint that is padded to five bytes.
+  // A nested message's length is known only after it is copied, so its varint is padded to five
+  // bytes.
   bool CopyNested(const Descriptor& type, size_t size) {
     constexpr size_t kLengthBytes = 5;
     const size_t at = copy_.size();
@@ -177,7 +179,8 @@ absl::Status Incoming::Parse(google::protobuf::Message& message, Quota& memory) 
   if (size > kUnchargedBytes) {
     charge = memory.Take("request", size + remover.needed() * kParsedBytesPerByte);
   }
-  // A stream needs to know the outputs of a refused request too.
+  // A small request is parsed even when it is refused, so that its exchange can mark its outputs as
+  // stale.
   if (charge.ok() || remover.needed() <= kUnchargedBytes) {
     parsed_ = copied && message.ParseFromString(remover.copy());
   }

@@ -20,8 +20,8 @@ class Incoming {
  public:
   explicit Incoming(const Pieces& pieces) : pieces_(pieces) {}
 
-  // As protobuf would, except that each `data` that is not empty holds only a reference to its
-  // bytes. The request, and what its parsed fields take, are charged to `memory`.
+  // Parses as protobuf would, except that each `data` that is not empty holds only a reference to
+  // its bytes. The request and its parsed fields are charged to `memory`.
   absl::Status Parse(google::protobuf::Message& message, Quota& memory);
   // Whether the message is complete, which it may be even where Parse refused it.
   bool parsed() const { return parsed_; }

@@ -17,11 +17,11 @@ namespace moed::server {
 namespace {
 
 uint64_t PinnedBytesOfLanes(const Limits& limits, const DeviceInfo& device) {
-  return device.shares_host_memory ? 0 : limits.streams * SizeClass(Lane::kPinnedBytes);
+  return device.shares_host_memory ? 0 : limits.lanes * SizeClass(Lane::kPinnedBytes);
 }
 
-// Half of the descriptors are left for regions and files. A connection keeps up to 128 KiB, and
-// all of them get a sixteenth of the memory.
+// Connections may use half of the descriptors, which leaves the rest for regions and files. They
+// may use a sixteenth of the memory, at up to 128 KiB each.
 int DefaultConnections(uint64_t host_bytes) {
   constexpr uint64_t kMost = 16384;
   constexpr uint64_t kConnectionBytes = 128 << 10;
@@ -48,7 +48,7 @@ absl::StatusOr<Limits> WithDefaults(Limits limits, Device& device, const Residen
   constexpr int kGraphs = 128;
   constexpr int kGraphsForEachLayer = 16;
   const uint64_t host = ReadHostMemory().total_bytes;
-  const uint64_t lanes = limits.streams * Lane::kDeviceBytes;
+  const uint64_t lanes = limits.lanes * Lane::kDeviceBytes;
   MOED_ASSIGN_OR_RETURN(const uint64_t spare, SpareBytes(device, residents, lanes));
   if (limits.max_device_bytes == 0) limits.max_device_bytes = lanes + spare / 3;
   if (limits.max_buffer_bytes == 0) limits.max_buffer_bytes = spare / 3;
@@ -87,7 +87,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(std::unique_ptr<Device>
     MOED_ASSIGN_OR_RETURN(runtime->resident_, runtime->device_->NewResident(residents.bytes));
   }
   const Lane::Pools pools{runtime->device_pool_, runtime->pinned_pool_, runtime->chunks_};
-  for (int i = 0; i < limits.streams; ++i) {
+  for (int i = 0; i < limits.lanes; ++i) {
     MOED_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane,
                           Lane::Create(*runtime->device_, pools, limits.max_graphs));
     runtime->queue_.Add(*lane);

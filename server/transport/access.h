@@ -22,7 +22,7 @@ class Access {
  public:
   explicit Access(AccessOptions options) : options_(std::move(options)) {}
 
-  // Reads the files, as it must before any other use. After a failure, nothing has changed.
+  // Reads the files. Call it before any other method. After a failure, nothing has changed.
   absl::Status Load();
   std::shared_ptr<const Secrets> secrets() const;
 

@@ -14,7 +14,8 @@ std::string WithUnixScheme(const std::string& address) {
   const size_t colon = address.find(':');
   const bool is_path = slash < colon || (colon == std::string::npos && address.ends_with(".sock"));
   if (!is_path) return address;
-  // After the scheme, two slashes would be read as those of unix://.
+  // A path that starts with two slashes needs the form unix://PATH, or those two would be read as
+  // part of the scheme.
   return absl::StrCat(kUnixScheme, address.starts_with("//") ? "//" : "", address);
 }
 

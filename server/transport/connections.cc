@@ -17,7 +17,7 @@
 namespace moed::server {
 namespace {
 
-// Linux's tcp_info goes on where glibc's ends, and the two headers cannot be used together.
+// Linux's tcp_info has more fields than glibc's, and the two headers cannot be included together.
 struct LongerTcpInfo {
   std::array<std::byte, 128> earlier_fields;
   uint64_t bytes_received;
@@ -28,7 +28,7 @@ ino_t InodeOf(int descriptor) {
   return fstat(descriptor, &file) == 0 && S_ISSOCK(file.st_mode) ? file.st_ino : 0;
 }
 
-// As gRPC names it, which escapes an IPv6 address and numbers its scope.
+// The peer's name as gRPC spells it, with an IPv6 address escaped and its scope as a number.
 std::string PeerOfSocket(int socket) {
   sockaddr_storage storage{};
   auto* const address = reinterpret_cast<sockaddr*>(&storage);
@@ -101,8 +101,8 @@ bool Connections::RemoveIdlest() {
   return true;
 }
 
-// If the connection has closed and another has its number, the answer may be wrong, but the call
-// that asked can then no longer be answered.
+// If this connection has closed and a new one has reused its descriptor, the answer may be wrong.
+// That is harmless, because the call that asked has lost its connection.
 std::optional<uid_t> UserOfUnixPeer(const std::string& peer) {
   absl::string_view number = peer;
   int connection = -1;

@@ -21,9 +21,10 @@ class ClientSocket {
   explicit ClientSocket(int socket);
 
   bool IsOpen() const;
-  // gRPC itself closes none while a write to it is pending, however long the client leaves it full.
+  // Closes the connection. gRPC does not do that while a write is pending, however long the client
+  // leaves the socket full.
   void Cut() const;
-  // Linux counts them for TCP alone. Otherwise this is 0.
+  // The bytes received so far. Linux counts them only for TCP, so this is 0 for a Unix socket.
   uint64_t ReceivedBytes() const;
 
   std::atomic<int> calls = 0;         // of moed.v1.Moe, that have been admitted and not ended
@@ -40,11 +41,13 @@ class Connections {
  public:
   explicit Connections(int limit) : limit_(limit) {}
 
-  // At the limit, it replaces the idlest. False if each of them has a call.
+  // Adds a new connection. At the limit it closes the one that has been idle for longest, and
+  // returns false if every connection has a call.
   bool Admit(int socket);
   // Ends the connection that has been without a call for longest, if there is one.
   void CutIdlest();
-  // By gRPC's name for it, such as "ipv4:127.0.0.1:40123". Never null: an unknown one is closed.
+  // Finds a socket by gRPC's name for its peer, such as "ipv4:127.0.0.1:40123". For an unknown name
+  // it returns a closed socket, never null.
   std::shared_ptr<ClientSocket> Find(const std::string& peer) const;
 
  private:

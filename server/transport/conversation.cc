@@ -13,10 +13,10 @@
 namespace moed::server {
 namespace {
 
-// How soon a stream that waits for its client notices that the server is stopping.
+// An exchange that waits for its client checks this often whether the server is stopping.
 constexpr std::chrono::milliseconds kStopInterval(200);
-// Asking whether a client has left, and receiving ahead, each take a few µs. Only calls of this
-// size do not feel that.
+// Checking whether the client has left takes a few µs, and so does starting to receive its next
+// message. Both are done only for requests above this size, where that time does not matter.
 constexpr size_t kLargeRequestBytes = 64 << 10;
 constexpr size_t kMaxRequestIdBytes = 128;
 
@@ -46,7 +46,7 @@ class Conversation {
           socket.last_used = Clock::now();
           --socket.calls;
         };
-        status = state_.handlers.methods()[method_].streams ? ServeStream() : ServeOne();
+        status = state_.handlers.methods()[method_].is_exchange ? ServeExchange() : ServeOne();
       }
     } catch (const std::bad_alloc&) {
       status = HostIsFull();
@@ -87,12 +87,12 @@ class Conversation {
     return absl::OkStatus();
   }
 
-  absl::Status ServeStream() {
-    MOED_ASSIGN_OR_RETURN(const Quota::Share open, state_.runtime.exchanges().Take("stream", 1));
+  absl::Status ServeExchange() {
+    MOED_ASSIGN_OR_RETURN(const Quota::Share open, state_.runtime.exchanges().Take("exchange", 1));
     pipeline_ = std::make_shared<Pipeline>();
     bool heard = call_.SendHeaders();
     while (heard) {
-      RawMessage request = NextOfStream();
+      RawMessage request = NextOfExchange();
       if (state_.stopping) {
         return absl::UnavailableError("the server is stopping; unanswered messages have not run");
       }
@@ -107,7 +107,7 @@ class Conversation {
     return heard && !call_.Cancelled() ? absl::OkStatus() : ClientLeft();
   }
 
-  RawMessage NextOfStream() {
+  RawMessage NextOfExchange() {
     const Clock::time_point soon = Clock::now() + Spinning::kAfterCall;
     RawMessage message;
     bool received = false;
@@ -187,7 +187,7 @@ class Conversation {
   const size_t method_;
   RawCall& call_;
   size_t received_ = 0;
-  std::shared_ptr<Pipeline> pipeline_;  // null unless it is a stream
+  std::shared_ptr<Pipeline> pipeline_;  // null unless it is an exchange
   bool prompt_ = false;                 // whether the last message came soon enough to spin for
   bool finished_ = false;
 };

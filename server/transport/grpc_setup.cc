@@ -24,9 +24,9 @@ void SetLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   constexpr int kRefusedCalls = 256;
   builder.AddChannelArgument(
       GRPC_ARG_MAX_CONCURRENT_STREAMS,
-      limits.streams + limits.max_queue + limits.max_exchanges + kRefusedCalls);
-  // A connection keeps the rest of its last read buffer while it is open. Larger ones are no
-  // faster, and with smaller ones more messages take two reads.
+      limits.lanes + limits.max_queue + limits.max_exchanges + kRefusedCalls);
+  // An open connection holds on to its last read buffer, so the buffer should be small. Larger ones
+  // measured no faster, and with smaller ones more messages take two reads.
   constexpr int kReadBufferBytes = 64 << 10;
   builder.AddChannelArgument(GRPC_ARG_TCP_MIN_READ_CHUNK_SIZE, kReadBufferBytes);
   builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
@@ -35,7 +35,8 @@ void SetLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
 }
 
-// Finds clients that have vanished or frozen in the middle of a call, and lets them do the same.
+// The server's pings find clients that have vanished or frozen during a call. Clients may ping the
+// server for the same purpose.
 void SetKeepalive(const Limits& limits, grpc::ServerBuilder& builder) {
   constexpr int kPingMilliseconds = 60000;
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
@@ -85,7 +86,7 @@ class ReloadedTlsCredentials final : public grpc::ServerCredentials {
   std::shared_ptr<const Secrets> in_use_;
 };
 
-// The libraries take plain functions, so this is global.
+// gRPC and protobuf take plain function pointers as log handlers, so this state is global.
 struct LibraryLog {
   void Write(const char* library, const std::string& text) {
     if (!rate.Allows()) return;  // a client can cause these
@@ -111,10 +112,12 @@ void ChooseGrpcExperiments() {
 
 std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits,
                                                       std::chrono::seconds connection_age) {
-  // Never undone: after a large message, shutting gRPC down waits up to 10 s for an idle poller.
+  // There is no matching grpc_shutdown, because after a large message it waits up to 10 s for an
+  // idle poller.
   grpc_init();
   auto builder = std::make_unique<grpc::ServerBuilder>();
-  // At this age a connection takes no new calls, and those that it has run on without a limit.
+  // A connection of this age takes no new calls. The calls that it already has may run for any
+  // time.
   if (connection_age.count() > 0) {
     builder->AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
                                 static_cast<int>(connection_age / std::chrono::milliseconds(1)));

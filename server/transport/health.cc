@@ -48,7 +48,8 @@ absl::Status Health::Watch(PublicCall& call) {
   return absl::UnavailableError("the server is stopping");
 }
 
-// Never goes back, so that a model which finishes loading cannot revive a server that stops.
+// The phase only moves forward, so a model that finishes loading cannot make a stopping server
+// healthy again.
 void Health::Reach(Phase phase) {
   const std::lock_guard lock(mutex_);
   phase_ = std::max(phase_, phase);

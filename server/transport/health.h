@@ -11,8 +11,9 @@ namespace moed::server {
 
 class PublicCall;
 
-// grpc.health.v1.Health. gRPC's own is on the callback API, whose threads would read most
-// requests, and have to wake another thread to serve each. Safe from any thread.
+// Serves grpc.health.v1.Health. gRPC's own version uses the callback API. Its threads would then
+// read most requests of every method, and would have to wake another thread to serve each. Safe
+// from any thread.
 class Health {
  public:
   // It is NOT_SERVING until this is called.
@@ -27,7 +28,7 @@ class Health {
   enum class Phase : uint8_t { kStarting, kServing, kStopped };
 
   void Reach(Phase phase);
-  // At once if it is not `known`, and otherwise when it changes or after a second.
+  // Returns the phase as soon as it differs from `known`, or else after a second.
   Phase AwaitPhase(std::optional<Phase> known);
 
   std::mutex mutex_;

@@ -17,7 +17,8 @@ void AcceptOne(int socket, Connections& connections, const Listener::Adopt& adop
   const int connection = accept4(socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (connection < 0) {
     if (errno == EMFILE || errno == ENFILE) connections.CutIdlest();
-    // The socket may still be ready, and gRPC needs a moment to close what was cut.
+    // Pausing keeps the listener from spinning on a socket that is still ready, and gives gRPC time
+    // to close the connection that was cut.
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   } else if (connections.Admit(connection)) {
     adopt(connection);

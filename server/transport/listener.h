@@ -27,7 +27,8 @@ class Listener {
 
   // With the chosen ports.
   const std::vector<std::string>& addresses() const { return addresses_; }
-  // The functions take over the connections of their kind, on a thread of the listener's.
+  // The listener's thread passes each new TCP or Unix connection to the function for that kind,
+  // which then owns it.
   void Start(Connections& connections, Adopt adopt_tcp, Adopt adopt_unix);
 
  private:

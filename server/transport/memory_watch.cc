@@ -46,11 +46,12 @@ uint64_t RoomUnder(int resource, uint64_t used) {
   return limit.rlim_cur - std::min<uint64_t>(limit.rlim_cur, used);
 }
 
-// What is free leaves out what gRPC already holds, so calls are cancelled well before it is gone.
+// The free memory does not include what gRPC already holds, so gRPC reaches this quota, and cancels
+// calls, well before memory runs out.
 uint64_t QuotaFor(uint64_t max_host_bytes, const ProcessMemory& own, uint64_t free_bytes) {
   constexpr uint64_t kLeastWanted = 256 << 20;
   constexpr uint64_t kForSmallCalls = 16 << 20;
-  // Beyond the requests that the server holds, there is room for those that are arriving.
+  // The extra quarter is for requests that are still arriving.
   const uint64_t wanted = std::max(max_host_bytes + max_host_bytes / 4, kLeastWanted);
   const uint64_t allowed =
       std::min(RoomUnder(RLIMIT_AS, own.mapped), RoomUnder(RLIMIT_DATA, own.data));
@@ -65,7 +66,8 @@ MemoryWatch::MemoryWatch(uint64_t max_host_bytes, SetQuota set_quota)
       thread_([this](const std::stop_token& stop) { Watch(stop); }) {}
 
 void MemoryWatch::Watch(const std::stop_token& stop) const {
-  // Trimming makes the next requests fault their pages in again, so usual ones must not cause it.
+  // After malloc_trim, the next requests must fault their pages in again. So only growth beyond
+  // that of usual requests triggers it.
   const uint64_t growth_for_trim = std::max<uint64_t>(max_host_bytes_ / 8, 32 << 20);
   const FileDescriptor statm(open("/proc/self/statm", O_RDONLY | O_CLOEXEC));
   uint64_t free_bytes = UINT64_MAX;
@@ -82,7 +84,7 @@ void MemoryWatch::Watch(const std::stop_token& stop) const {
         after_trim = own.anonymous;
       }
       if (grown || tick % kTicksForHostMemory == 0) {
-        // Without a free descriptor it reads nothing, and the last figure stands.
+        // When descriptors have run out this reads nothing, and the previous figure is kept.
         const HostMemory host = ReadHostMemory();
         if (host.total_bytes > 0) free_bytes = host.free_bytes;
       }

@@ -6,10 +6,10 @@
 
 namespace moed::server {
 
-// Keeps the messages that gRPC holds within what the process can have. gRPC aborts when an
-// allocation fails, but cancels calls when it passes its quota, so the quota follows the memory
-// that is free. It also gives the heap's free pages back, since each thread has a part of the heap
-// that keeps the most it ever held.
+// Keeps gRPC from running the process out of memory. gRPC aborts when an allocation fails, but only
+// cancels calls when it passes its quota, so this adjusts the quota to the free memory. It also
+// returns the heap's free pages to the system, since each of malloc's arenas would stay as large as
+// it ever was.
 class MemoryWatch {
  public:
   using SetQuota = std::function<void(uint64_t bytes)>;

@@ -16,7 +16,8 @@
 namespace moed::server {
 namespace {
 
-// Past either, the oldest visitor is dropped. A page may have many megabytes.
+// Past either of these limits, the oldest connection is dropped. One response may have many
+// megabytes.
 constexpr size_t kMostVisitors = 64;
 constexpr int kMostUnsentPages = 8;
 constexpr size_t kMostHttpRequestBytes = 16 << 10;

@@ -58,7 +58,8 @@ absl::StatusOr<RawMessage> PublicCall::AwaitMessage(std::chrono::seconds patienc
     if (stopping_) return absl::UnavailableError("the server is stopping");
     MOED_RETURN_IF_ERROR(ReserveWaiting());
     const uint64_t received = socket.ReceivedBytes();
-    // The bytes may be those of an admitted call on the same connection.
+    // While an authorized call uses the same connection, the bytes may be its own, so the count
+    // starts again.
     const Clock::time_point used_before = std::exchange(last_used, socket.last_used.load());
     if (last_used != used_before || socket.calls > 0) {
       start = received;

@@ -10,11 +10,11 @@
 
 namespace moed::server {
 
-// A call of health or reflection. Anyone may make one, so it takes only small messages, and only
-// so many may wait.
+// A call of health or reflection. These need no token, so their messages must be small, and the
+// number that may wait is limited.
 class PublicCall {
  public:
-  // Each has a thread while it waits.
+  // Each waiting call holds a thread.
   static constexpr int kMostWaiting = 4096;
   static constexpr int kMostWaitingOfOneConnection = 16;
 
@@ -24,7 +24,7 @@ class PublicCall {
   PublicCall(const PublicCall&) = delete;
   PublicCall& operator=(const PublicCall&) = delete;
 
-  // Must precede any long wait.
+  // Counts this call against the limits. Call it before any long wait.
   absl::Status ReserveWaiting();
   // False when the client sends no more.
   absl::StatusOr<bool> Receive(google::protobuf::Message& message, std::chrono::seconds patience);

@@ -137,7 +137,7 @@ RawCall::RawCall(const SendLimits& send_limits, bool reads_sockets)
 }
 
 RawCall::~RawCall() {
-  // The end of the call has ended both.
+  // Both pending operations completed when the call ended, so collecting them does not block.
   if (receiving_) PluckWhenever(queue_, &received_);
   if (end_ == End::kAwaited) PluckWhenever(queue_, &cancelled_);
   TakeFirstMessage().reset();
@@ -257,7 +257,8 @@ bool RawCall::Run(Batch& batch) {
   const std::chrono::seconds patience =
       send_limits_.timeout + std::chrono::seconds(batch.bytes() >> 20);
   uint64_t shortages = send_limits_.shortages();
-  // Counting intervals leaves out any time for which the server itself stood still.
+  // This counts intervals instead of reading the clock, so time for which the server was paused is
+  // not held against the client.
   for (auto waited = kInterval;; waited += kInterval) {
     if (const grpc_event event = pluck(); event.type == GRPC_OP_COMPLETE) return event.success != 0;
     const uint64_t before = std::exchange(shortages, send_limits_.shortages());

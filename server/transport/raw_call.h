@@ -31,8 +31,9 @@ Pieces PiecesOf(const grpc_byte_buffer& message);
 
 gpr_timespec DeadlineAfter(std::chrono::microseconds time);
 
-// A send is cancelled after `timeout` and a second for each MiB, or at `end`. A tenth of that time
-// is enough once `shortages` grows, since the send holds what other calls lack.
+// A send is cancelled after `timeout` plus a second for each MiB, or at `end`. If `shortages` grows
+// meanwhile, other calls lack the memory or the thread that the send holds, and it gets only a
+// tenth of that time.
 struct SendLimits {
   std::chrono::seconds timeout;
   std::function<uint64_t()> shortages;
@@ -41,27 +42,27 @@ struct SendLimits {
 
 class RawCall {
  public:
-  // With `reads_sockets`, a thread that waits for this call takes turns at all the server's
+  // With `reads_sockets`, a thread that waits for this call also helps to poll all of the server's
   // sockets.
   RawCall(const SendLimits& send_limits, bool reads_sockets);
   ~RawCall();
   RawCall(const RawCall&) = delete;
   RawCall& operator=(const RawCall&) = delete;
 
-  // Waits in the background for a client's call of a registered method, and then puts `tag` on
-  // `arrivals`. Only after that may the others be used.
+  // Asks gRPC for the next call of a registered method. gRPC puts `tag` on `arrivals` when one
+  // comes, and only then may the other methods be used.
   bool Await(grpc_server* server, void* method, bool with_message, grpc_completion_queue* arrivals,
              void* tag);
 
   // The same for a call of any other method.
   bool AwaitUnregistered(grpc_server* server, grpc_completion_queue* arrivals, void* tag);
-  // Must come first, since gRPC forgets a call's peer when the call is cancelled.
+  // Call this first, because gRPC forgets a call's peer when the call is cancelled.
   void FindSocket(const Connections& connections) { socket_ = connections.Find(Peer()); }
 
   ClientSocket& socket() const { return *socket_; }
-  // Of an unregistered method.
+  // The path of a call whose method is not registered.
   std::string_view Path() const;
-  // Null unless it was awaited.
+  // The message that arrived with the call. Null unless Await asked for one.
   RawMessage TakeFirstMessage() { return RawMessage(std::exchange(received_, nullptr)); }
   std::string_view Header(std::string_view name) const;
   std::string Peer() const;
@@ -75,7 +76,8 @@ class RawCall {
   void ReadSockets();
   // Lets the next message arrive while the thread does something else.
   void StartReceiving();
-  // None if the time runs out, which loses nothing. Null when the client has ended or left.
+  // Returns nullopt if the time runs out, and a later Receive then still gets the message. Returns
+  // null when the client has ended or left.
   std::optional<RawMessage> Receive(std::chrono::microseconds patience);
 
   // False when the client has left or stopped reading.
@@ -83,7 +85,7 @@ class RawCall {
   bool Send(Bytes message);
   // Ends the call, with a last message if there is one.
   void Finish(const absl::Status& status, std::optional<Bytes> message = std::nullopt);
-  // The same at once, without waiting for the client to take the status.
+  // Ends the call at once, without waiting for the client to take the status.
   void Abort(const absl::Status& status);
 
  private:

@@ -5,8 +5,8 @@
 
 namespace moed::server {
 
-// A stream of grpc.reflection.v1 or v1alpha. gRPC 1.51's own has only v1alpha, and takes messages
-// of any size.
+// Serves one call of grpc.reflection.v1 or v1alpha. gRPC 1.51's own service has only v1alpha, and
+// takes messages of any size.
 absl::Status ServeReflection(PublicCall& call);
 
 }  // namespace moed::server

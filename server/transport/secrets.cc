@@ -53,10 +53,10 @@ std::shared_ptr<BIO> SourceOf(const std::string& text) {
   return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free};
 }
 
-// Or OpenSSL would ask on the terminal.
+// Without this callback, OpenSSL would ask for a password on the terminal.
 int NoPassword(char* /*password*/, int /*size*/, int /*writing*/, void* /*context*/) { return -1; }
 
-// OpenSSL takes a BEGIN line that is cut short for a comment.
+// OpenSSL skips a BEGIN line that is cut short as if it were a comment, so this looks for one.
 bool EndsInsideMarker(absl::string_view text) {
   text = absl::StripTrailingAsciiWhitespace(text);
   const absl::string_view line = text.substr(text.rfind('\n') + 1);
@@ -117,7 +117,8 @@ absl::StatusOr<TlsIdentity> LoadTls(const AccessOptions& options) {
   if (!options.tls_client_ca.empty()) {
     const FlagFile roots_file{"--tls-client-ca", options.tls_client_ca};
     MOED_ASSIGN_OR_RETURN(const Certificates roots, ReadCertificates(roots_file, tls.client_roots));
-    // A bundle often keeps an old authority beside its successor.
+    // One valid authority is enough, since a bundle often keeps an expired one beside its
+    // successor.
     if (std::ranges::all_of(roots, HasExpired)) return roots_file.Error("has expired");
   }
   return tls;

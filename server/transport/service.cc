@@ -12,9 +12,9 @@
 
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/conversation.h"
+#include "moed/server/transport/pollers.h"
 #include "moed/server/transport/public_call.h"
 #include "moed/server/transport/reflection.h"
-#include "moed/server/transport/workers.h"
 
 namespace moed::server {
 namespace {
@@ -23,7 +23,7 @@ using grpc::internal::RpcMethod;
 using grpc::internal::RpcServiceMethod;
 
 constexpr int kAwaitedCallsOfEachMethod = 4;
-// For calls that are sending, beside those that the limits count.
+// Threads for calls that are sending their response, which no limit counts.
 constexpr int kSpareThreads = 1024;
 
 class RawService final : public Service, private grpc::Service {
@@ -32,26 +32,29 @@ class RawService final : public Service, private grpc::Service {
       : state_{parts}, arrivals_(builder.AddCompletionQueue()) {
     for (const Handlers::Method& method : parts.handlers.methods()) {
       if (method.path.empty()) break;
-      // gRPC receives a unary request before the call arrives, which a stranger must not cause.
-      const bool receives_later = method.streams || parts.access.needs_token();
+      // gRPC receives a unary method's whole request before the server sees its token. So with
+      // tokens, each method is registered as a streaming one, and a stranger's request is never
+      // read.
+      const bool receives_later = method.is_exchange || parts.access.needs_token();
       registered_.push_back(new RpcServiceMethod(
           method.path.c_str(), receives_later ? RpcMethod::BIDI_STREAMING : RpcMethod::NORMAL_RPC,
           nullptr));
       AddMethod(registered_.back());
     }
     builder.RegisterService(this);
-    // Or gRPC would answer the other methods itself, with tags of its own on our queue.
+    // Without this, gRPC would answer unregistered methods itself, and put its own tags on our
+    // queue.
     builder.RegisterAsyncGenericService(&unregistered_);
   }
 
   absl::Status Start(grpc::Server& server) override {
     server_ = server.c_server();
     const Limits& limits = state_.runtime.limits();
-    workers_.emplace(arrivals_->cq(),
-                     limits.streams + limits.max_queue + limits.max_exchanges +
+    pollers_.emplace(arrivals_->cq(),
+                     limits.lanes + limits.max_queue + limits.max_exchanges +
                          PublicCall::kMostWaiting + kSpareThreads,
                      state_.spinning, std::bind_front(&RawService::OnArrival, this));
-    if (!workers_->Start()) return NoThread();
+    if (!pollers_->Start()) return NoThread();
     for (size_t method = 0; method <= registered_.size(); ++method) {
       for (int i = 0; i < kAwaitedCallsOfEachMethod; ++i) Await(method);
     }
@@ -63,7 +66,7 @@ class RawService final : public Service, private grpc::Service {
     state_.stopping = true;
   }
 
-  void Stop() override { workers_.reset(); }
+  void Stop() override { pollers_.reset(); }
 
  private:
   struct Arrival {
@@ -82,8 +85,9 @@ class RawService final : public Service, private grpc::Service {
       return;
     }
     const RpcServiceMethod& registered = *registered_[method];
-    // gRPC passes the sockets from one sleeping thread to the next, which streams would make slow.
-    const bool reads_sockets = !state_.handlers.methods()[method].streams;
+    // gRPC hands the job of polling from one sleeping thread to the next. Many sleeping exchanges
+    // would make that slow, so they take no part in it.
+    const bool reads_sockets = !state_.handlers.methods()[method].is_exchange;
     // OnArrival deletes it.
     auto* const arrival = new Arrival{method, RawCall(send_limits_, reads_sockets)};
     if (!arrival->call.Await(server_, registered.server_tag(),
@@ -93,8 +97,8 @@ class RawService final : public Service, private grpc::Service {
     }
   }
 
-  Workers::Last OnArrival(const grpc_event& event, bool may_block) {
-    using enum Workers::Last;
+  Pollers::Last OnArrival(const grpc_event& event, bool may_block) {
+    using enum Pollers::Last;
     const std::unique_ptr<Arrival> arrival(static_cast<Arrival*>(event.tag));
     if (event.success == 0) return kNothing;  // the server is shutting down
     Await(arrival->method);
@@ -140,7 +144,7 @@ class RawService final : public Service, private grpc::Service {
   const std::unique_ptr<grpc::ServerCompletionQueue> arrivals_;
   std::vector<RpcServiceMethod*> registered_;  // by index in Handlers::methods()
   grpc_server* server_ = nullptr;
-  std::optional<Workers> workers_;
+  std::optional<Pollers> pollers_;
 };
 
 }  // namespace

@@ -37,7 +37,7 @@ class Service {
   virtual ~Service() = default;
 
   virtual absl::Status Start(grpc::Server& server) = 0;
-  // Ends each stream after the message that it is on, and all sending after `time`.
+  // Ends each exchange after its current message, and cancels all sending after `time`.
   virtual void Drain(Clock::duration time) = 0;
   // After the server has shut down, and before it is destroyed.
   virtual void Stop() = 0;

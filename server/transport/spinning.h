@@ -45,18 +45,19 @@ class Spinning {
   }
 
   void ExpectMessageWithin(Clock::duration time) { expected_by_ = Clock::now() + time; }
-  // Whether one is expected, or was at most this long ago. False whenever spinning is off.
+  // Whether a message is expected now, or was expected at most `ago` before. Always false when
+  // spinning is off.
   bool ExpectsMessage(Clock::duration ago = {}) const {
     return enabled_ && Clock::now() - ago < expected_by_.load();
   }
 
  private:
   void GiveWay(const void* self) const {
-    // A stream reads the sockets but takes no new call, which may wait as long as waking would
-    // take.
-    constexpr std::chrono::microseconds kBesideStream(50);
+    // An exchange's thread reads the sockets but cannot take a new call. So others pause for it
+    // only as long as waking a thread would take, which bounds a new call's delay.
+    constexpr std::chrono::microseconds kBesideExchange(50);
     const Clock::time_point end =
-        Clock::now() + (favourite_takes_calls_ ? kAfterCall : kBesideStream);
+        Clock::now() + (favourite_takes_calls_ ? kAfterCall : kBesideExchange);
     const void* const favourite = favourite_;
     if (favourite == self || favourite == nullptr) return;
     while (favourite_ == favourite && Clock::now() < end) {

@@ -67,7 +67,7 @@ class Target {
     auto server = server::InProcessServer::Create(OpenWatchedDevice(),
                                                   {.max_output_bytes = 1 << 20,
                                                    .max_device_bytes = server::Lane::kDeviceBytes,
-                                                   .streams = 1,
+                                                   .lanes = 1,
                                                    .max_host_bytes = 16 << 20,
                                                    .max_buffer_bytes = uint64_t{2} * kBufferBytes,
                                                    .lease_seconds = 86400},

@@ -167,7 +167,7 @@ TEST_P(Buffers, HandlesAreRandomAndDieWithTheirServer) {
     halves.insert({handle.substr(0, 16), handle.substr(16)});
   }
   EXPECT_EQ(halves.size(), 16);
-  Restart({.streams = 1});
+  Restart({.lanes = 1});
   const std::string live = Slice(buffers().NewHandle(8));
   const std::vector<std::pair<absl::Status, std::string>> results = {
       {buffers().Read(Slice(handle)).status(), "slice.handle"},
@@ -184,7 +184,7 @@ TEST_P(Buffers, HandlesAreRandomAndDieWithTheirServer) {
 
 TEST_P(Buffers, StayWithinTheirQuotas) {
   Restart(
-      {.max_message_bytes = 1 << 20, .streams = 1, .max_buffer_bytes = 8 << 20, .max_buffers = 2});
+      {.max_message_bytes = 1 << 20, .lanes = 1, .max_buffer_bytes = 8 << 20, .max_buffers = 2});
   const auto create = [&](const std::string& text) { return buffers().Create(text).status(); };
   const std::string first = buffers().NewHandle(6 << 20);
   EXPECT_TRUE(Fails(create("size: 2097153"), StatusCode::kResourceExhausted, "size: "));
@@ -267,7 +267,7 @@ MOED_TEST_ON(Buffers, "cpu", "fake", "cuda");
 using BufferLifetime = Buffers;
 
 TEST_P(BufferLifetime, UseRenewsTheLease) {
-  Restart({.streams = 1, .lease_seconds = 2});
+  Restart({.lanes = 1, .lease_seconds = 2});
   const std::string used = buffers().NewHandle(8);
   buffers().NewHandle(8);
   EXPECT_TRUE(Eventually([&] {
@@ -317,7 +317,7 @@ using FullBatchInBuffers = Buffers;
 TEST_P(FullBatchInBuffers, LargeOffsetsPassThirtyTwoBits) {
   constexpr int kTokens = 37450;
   constexpr uint64_t kBytes = uint64_t{kTokens} * 7168 * 2;
-  Restart({.streams = 1, .max_buffer_bytes = uint64_t{6} << 30});
+  Restart({.lanes = 1, .max_buffer_bytes = uint64_t{6} << 30});
   std::string x(kBytes, 0);
   // Each token has 1 in two columns that name it, and 0 elsewhere.
   const auto one_at = [&](int token, int column) {

@@ -129,7 +129,7 @@ TEST_P(Errors, AHugeOutputIsRefusedBeforeAnyAllocation) {
 }
 
 TEST_P(Errors, TheMessageLimitHoldsBothWays) {
-  Restart({.max_message_bytes = 1 << 20, .streams = 1});
+  Restart({.max_message_bytes = 1 << 20, .lanes = 1});
   ExpectRefused({"Quantize", "", {{"x", HostTensor(DType::kF32, {1025, 256})}}},
                 StatusCode::kResourceExhausted, "");
   ExpectRefused(FixedRows(1024), StatusCode::kResourceExhausted, "y: ");
@@ -144,7 +144,7 @@ TEST_P(Errors, TheMessageLimitHoldsBothWays) {
 }
 
 TEST_P(Errors, ThePoolStaysUnderItsLimit) {
-  Restart({.max_device_bytes = 40 << 20, .streams = 1});
+  Restart({.max_device_bytes = 40 << 20, .lanes = 1});
   ExpectRefused(FixedRows(25 << 10), StatusCode::kResourceExhausted, "memory: ");
   EXPECT_OK(StatusOf(FixedRows(17 << 10)));
   EXPECT_OK(StatusOf(FixedRows(23 << 10)));
@@ -214,7 +214,7 @@ TEST_P(DeviceFaults, ALostDeviceEndsHealth) {
 }
 
 TEST_P(DeviceFaults, AStalledDeviceQueuesCallsUpToTheLimit) {
-  Restart({.streams = 1, .max_queue = 1});
+  Restart({.lanes = 1, .max_queue = 1});
   const OpCase call = RouteCase(1, 1);
   fake().Stall(true);
   const std::jthread running([&] { EXPECT_OK(Check(call)); });
@@ -233,7 +233,7 @@ TEST_P(DeviceFaults, AStalledDeviceQueuesCallsUpToTheLimit) {
 }
 
 TEST_P(DeviceFaults, WaitingRequestsCountAgainstTheHostsMemory) {
-  Restart({.streams = 1, .max_host_bytes = 3 << 20});
+  Restart({.lanes = 1, .max_host_bytes = 3 << 20});
   const OpCase call{"Quantize", "", {{"x", HostTensor(DType::kF32, {512, 1024})}}};
   fake().Stall(true);
   std::jthread running([&] { EXPECT_OK(StatusOf(call)); });
@@ -246,7 +246,7 @@ TEST_P(DeviceFaults, WaitingRequestsCountAgainstTheHostsMemory) {
 
 TEST_P(DeviceFaults, SmallCallsPassWhenTheHostsMemoryIsUsedUp) {
   const OpCase call{"Quantize", "", {{"x", HostTensor(DType::kF32, {512, 1024})}}};
-  Restart({.streams = 1});
+  Restart({.lanes = 1});
   const auto while_waiting = [&](const auto& steps) {
     fake().Stall(true);
     const std::jthread waiting([&] { StatusOf(call).IgnoreError(); });
@@ -256,7 +256,7 @@ TEST_P(DeviceFaults, SmallCallsPassWhenTheHostsMemoryIsUsedUp) {
   };
   uint64_t held = 0;
   while_waiting([&] { held = Info().host_bytes(); });
-  Restart({.streams = 1, .max_host_bytes = held});
+  Restart({.lanes = 1, .max_host_bytes = held});
   EXPECT_OK(StatusOf(RouteCase(1, 1, R"(load_counter: "a")")));
   while_waiting([&] {
     EXPECT_EQ(Info().host_bytes(), held);

@@ -70,7 +70,7 @@ TEST_P(Streams, RunEveryOpPipelinedAndInOrder) {
 }
 
 TEST_P(Streams, SpinningThreadsServeStreamsAndCallsTogether) {
-  RestartWith({.limits = {.streams = 2}, .spin_threads = 3});
+  RestartWith({.limits = {.lanes = 2}, .spin_threads = 3});
   const OpCase call = PermuteCase(20, 2048, 1);
   const auto client = [&] {
     Exchange stream(unix_connection());
@@ -145,7 +145,7 @@ TEST_P(Streams, AMessageDoesNotReadWhatAFailedOneLeftUnwritten) {
 }
 
 TEST_P(Streams, AFailedWriteOrAnUnreadableMessageAlsoLeavesBuffersStale) {
-  Restart({.streams = 1, .max_host_bytes = 8 << 10});
+  Restart({.lanes = 1, .max_host_bytes = 8 << 10});
   const std::string handle = buffers().NewHandle(16 << 10);
   Exchange stream(connection());
   const auto call = [&](const std::string& message) {
@@ -165,7 +165,7 @@ TEST_P(Streams, AFailedWriteOrAnUnreadableMessageAlsoLeavesBuffersStale) {
 }
 
 TEST_P(Streams, ABadMessageGetsItsOwnErrorAndTheStreamGoesOn) {
-  Restart({.streams = 1, .max_host_bytes = 1 << 20});
+  Restart({.lanes = 1, .max_host_bytes = 1 << 20});
   const OpCase good = RouteCase(4, 1);
   std::string accents;
   for (int i = 0; i < 1000; ++i) accents += "é";
@@ -195,19 +195,20 @@ TEST_P(Streams, ABadMessageGetsItsOwnErrorAndTheStreamGoesOn) {
 }
 
 TEST_P(Streams, TheirNumberIsLimitedAndACancelledOneMakesRoom) {
-  Restart({.streams = 1, .max_exchanges = 1});
+  Restart({.lanes = 1, .max_exchanges = 1});
   {
     Exchange first(connection());
     first.Send(Message("id: 1"));
     EXPECT_EQ(Next(first).id(), 1);
-    EXPECT_TRUE(Fails(Exchange(connection()).Finish(), StatusCode::kResourceExhausted, "stream: "));
+    EXPECT_TRUE(
+        Fails(Exchange(connection()).Finish(), StatusCode::kResourceExhausted, "exchange: "));
   }
   EXPECT_TRUE(Eventually([&] { return Info().open_exchanges() == 0; }));
   EXPECT_OK(Exchange(connection()).Finish());
 }
 
 TEST_P(Streams, AClientThatStopsReadingHoldsUpNobody) {
-  Restart({.streams = 1, .max_host_bytes = 12 << 20});
+  Restart({.lanes = 1, .max_host_bytes = 12 << 20});
   const Connection slow(address(), {.fixed_window = true});
   const OpCase large = FixedRows(8 << 10);
   {
@@ -230,7 +231,7 @@ MOED_TEST_ON(Streams, "cpu", "fake", "cuda");
 using SlowStreams = ServerTest;
 
 TEST_P(SlowStreams, OneThatIsNotReadIsEnded) {
-  Restart({.streams = 1, .send_timeout_seconds = 1});
+  Restart({.lanes = 1, .send_timeout_seconds = 1});
   const Connection slow(address(), {.fixed_window = true});
   Exchange stream(slow);
   stream.Send(Message(1, FixedRows(900)));
@@ -241,7 +242,7 @@ TEST_P(SlowStreams, OneThatIsNotReadIsEnded) {
 }
 
 TEST_P(SlowStreams, AnUnreadAnswerGivesWayToCallsThatLackMemory) {
-  Restart({.streams = 1, .max_host_bytes = 12 << 20, .send_timeout_seconds = 20});
+  Restart({.lanes = 1, .max_host_bytes = 12 << 20, .send_timeout_seconds = 20});
   const Connection slow(address(), {.fixed_window = true});
   const OpCase large = FixedRows(8 << 10);
   Exchange stream(slow);
@@ -258,7 +259,7 @@ TEST_P(SlowStreams, AnUnreadAnswerGivesWayToCallsThatLackMemory) {
 
 TEST_P(SlowStreams, AFrozenClientWithAFullSocketIsCutOff) {
   for (const bool over_tcp : {false, true}) {
-    Restart({.streams = 1, .send_timeout_seconds = 1});
+    Restart({.lanes = 1, .send_timeout_seconds = 1});
     const std::string slice = Slice(BufferCalls(connection()).NewHandle(900 << 10));
     v1::ReadBufferRequest read;
     ASSERT_OK(MergeText("slice { " + slice + " }", read));
@@ -270,7 +271,7 @@ TEST_P(SlowStreams, AFrozenClientWithAFullSocketIsCutOff) {
 }
 
 TEST_P(SlowStreams, QueuedMessagesOfACancelledOneNeverReachTheDevice) {
-  Restart({.streams = 1});
+  Restart({.lanes = 1});
   fake().Stall(true);
   std::jthread running([&] { EXPECT_OK(Check(RouteCase(1, 1))); });
   EXPECT_TRUE(Eventually([&] { return Info().running_calls() == 1; }));

@@ -17,7 +17,7 @@ void ServerTest::SetUp() {
     if (const absl::Status gpu = server::OpenCudaDevice(0).status(); !gpu.ok())
       GTEST_SKIP() << gpu.message();
   }
-  Restart({.streams = kStreams});
+  Restart({.lanes = kStreams});
 }
 
 void ServerTest::RestartWith(server::ServerOptions options) {

@@ -32,8 +32,7 @@ class ServerTest : public testing::TestWithParam<const char*> {
   // Sets `listen` and `drain` itself.
   void RestartWith(server::ServerOptions options);
   // Restarts with the model, and returns when it is loaded.
-  void Serve(const server::ModelChoice& model,
-             const server::Limits& limits = {.streams = kStreams});
+  void Serve(const server::ModelChoice& model, const server::Limits& limits = {.lanes = kStreams});
   void Stop() { server_.reset(); }
 
   bool HasGraphs() const { return std::string(GetParam()) != "cpu"; }

@@ -208,7 +208,7 @@ TEST_P(Layers, EachLayerOfADeepModelKeepsAGraphForEachSize) {
     }
     return all;
   };
-  ASSERT_NO_FATAL_FAILURE(Serve({path}, {.streams = 1, .max_graphs = 0}));
+  ASSERT_NO_FATAL_FAILURE(Serve({path}, {.lanes = 1, .max_graphs = 0}));
   const std::vector<HostTensor> eager = answers(3);
   ASSERT_NO_FATAL_FAILURE(Serve({path}));
   answers(1);

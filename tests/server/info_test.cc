@@ -117,7 +117,7 @@ TEST_P(About, LoadAddsUpByNameUntilItIsResetOrRemoved) {
 }
 
 TEST_P(About, AFailedCallAddsNoLoad) {
-  Restart({.streams = 1, .max_load_counters = 1});
+  Restart({.lanes = 1, .max_load_counters = 1});
   const OpCase too_few_rows = Counted("a", "layout { rows: 1 }");
   EXPECT_TRUE(Fails(StatusOf(too_few_rows), StatusCode::kInvalidArgument, "layout.rows"));
   EXPECT_EQ(Load("a"), "NOT_FOUND");
@@ -130,7 +130,7 @@ TEST_P(About, AFailedCallAddsNoLoad) {
 }
 
 TEST_P(About, ARefusedGetLoadResetsNothing) {
-  Restart({.max_message_bytes = 400, .streams = 1});
+  Restart({.max_message_bytes = 400, .lanes = 1});
   for (const char* name : {"a", "b", "c", "d"}) EXPECT_OK(StatusOf(Counted(name)));
   EXPECT_EQ(Load("", /*reset=*/true), "RESOURCE_EXHAUSTED");
   EXPECT_EQ(Load("a"), "a: 1 1 2 in 1; ");

@@ -65,7 +65,7 @@ TEST_P(Loading, ThePoolsDefaultsComeFromWhatIsLeft) {
 TEST_P(Loading, WithoutAModelDefaultLimitsComeFromTheFreeMemory) {
   constexpr uint64_t kFree = 700 << 20;
   fake().free_bytes = kFree;
-  Restart({.streams = 2});
+  Restart({.lanes = 2});
   const v1::GetInfoResponse info = Info();
   const uint64_t lanes = info.device_pool().reserved_bytes();
   EXPECT_EQ(info.limits().max_device_bytes(), lanes + (kFree - lanes) / 3);

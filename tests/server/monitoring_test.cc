@@ -42,7 +42,7 @@ std::map<std::string, double> Scrape(const std::string& address) {
 using Metrics = ServerTest;
 
 TEST_P(Metrics, CountCallsErrorsStagesGraphsAndLoad) {
-  RestartWith({.limits = {.streams = 1}, .metrics_listen = "127.0.0.1:0"});
+  RestartWith({.limits = {.lanes = 1}, .metrics_listen = "127.0.0.1:0"});
   const OpCase counted{"Route", R"(router { top_k: 1 } logits { shape: [1, 2] floats: [0, 1] }
                                    load_counter: "a\"} 1\nmoed_forged")"};
   for (int turn = 0; turn < 3; ++turn) EXPECT_OK(StatusOf(counted));

@@ -192,7 +192,7 @@ TEST(Program, EachFlagSetsItsOwnValue) {
                                                                        "--allow-regions"});
   ASSERT_OK(flags.status());
   const server::Limits& limits = flags->server.limits;
-  EXPECT_EQ((std::vector<int64_t>{flags->device.index, flags->threads, limits.streams,
+  EXPECT_EQ((std::vector<int64_t>{flags->device.index, flags->threads, limits.lanes,
                                   limits.max_queue, limits.max_graphs, limits.max_load_counters,
                                   flags->server.drain.count()}),
             (std::vector<int64_t>{1, 2, 3, 4, 5, 6, 7}));

@@ -34,7 +34,7 @@ using Regions = ServerTest;
 TEST_P(Regions, NeedAUnixSocketOrTheFlag) {
   const SharedObject object(64);
   for (const bool allowed : {false, true}) {
-    RestartWith({.limits = {.streams = 1}, .access = {.allow_regions = allowed}});
+    RestartWith({.limits = {.lanes = 1}, .access = {.allow_regions = allowed}});
     const BufferCalls over_tcp(connection());
     const StatusCode code = allowed ? StatusCode::kOk : StatusCode::kPermissionDenied;
     EXPECT_EQ(over_tcp.Import(object.Region()).status().code(), code);
@@ -75,7 +75,7 @@ TEST_P(Regions, AReplaySeesWhatTheClientWroteBeforeItsCall) {
 }
 
 TEST_P(Regions, ABadRegionIsRefusedAndTakesNothing) {
-  Restart({.streams = 1, .max_region_bytes = 1 << 20, .max_regions = 1});
+  Restart({.lanes = 1, .max_region_bytes = 1 << 20, .max_regions = 1});
   const SharedObject object(8192);
   const auto named = [](const std::string& name) {
     return "region { shared_memory { size: 1 name: \"" + name + "\" } }";

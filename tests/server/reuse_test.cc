@@ -26,12 +26,12 @@ class Reuse : public ServerTest {
  protected:
   // Leaves a server that has graphs again.
   std::vector<Tensors> EagerAnswers(const std::vector<OpCase>& calls) {
-    Restart({.streams = 1, .max_graphs = 0});
+    Restart({.lanes = 1, .max_graphs = 0});
     std::vector<Tensors> answers;
     answers.reserve(calls.size());
     for (const OpCase& call : calls) answers.push_back(Answer(call));
     EXPECT_EQ(Info().graphs().captures(), 0);
-    Restart({.streams = kStreams});
+    Restart({.lanes = kStreams});
     return answers;
   }
 
@@ -136,7 +136,7 @@ TEST_P(Reuse, AGraphDiesWithThePooledBlockThatItNames) {
 }
 
 TEST_P(Reuse, TheLeastRecentlyUsedGraphGoesFirst) {
-  Restart({.streams = 1, .max_graphs = 2});
+  Restart({.lanes = 1, .max_graphs = 2});
   // Sizes seen only once push nothing out. Then 3 pushes out 2, since 1 was used after it.
   for (const int tokens : {1, 1, 2, 2, 5, 6, 7, 1, 3, 3, 1, 2}) {
     EXPECT_OK(Check(RouteCase(tokens, tokens)));

@@ -34,7 +34,7 @@ void SetLimit(const Process& process, __rlimit_resource resource, rlim_t value) 
 using Crowds = ServerTest;
 
 TEST_P(Crowds, ANewConnectionReplacesTheIdlestButNeverOneWithACall) {
-  Restart({.streams = 1, .max_connections = 3});
+  Restart({.lanes = 1, .max_connections = 3});
   Exchange first(connection());
   ASSERT_TRUE(Echoes(first));
   const std::array idle = {ConnectPlainly(address()), ConnectPlainly(address())};
@@ -182,7 +182,7 @@ class Abandoned : public testing::Test {
   }
 
   const std::unique_ptr<server::Runtime> runtime_ =
-      server::Runtime::Create(server::OpenCpuDevice(1), {.streams = 1}, {}, {}).value();
+      server::Runtime::Create(server::OpenCpuDevice(1), {.lanes = 1}, {}, {}).value();
   const std::unique_ptr<server::Handlers> handlers_ =
       server::Handlers::Create(*runtime_, nullptr).value();
 };

@@ -12,8 +12,8 @@
 #include "moed/client/cpp/call_options.h"
 #include "moed/client/cpp/transport/address.h"
 #include "moed/client/cpp/transport/spinner.h"
+#include "moed/client/cpp/transport/task_pool.h"
 #include "moed/client/cpp/transport/wire.h"
-#include "moed/client/cpp/transport/workers.h"
 
 namespace grpc {
 class Channel;
@@ -119,8 +119,8 @@ class Endpoint {
   std::vector<std::shared_ptr<const Connection>> connections_;
   std::stop_source closing_;
   // Last, so that they stop first.
-  Workers chores_{1};
-  Workers errands_{64};
+  TaskPool chores_{1};
+  TaskPool errands_{64};
 };
 
 }  // namespace moed::transport

@@ -13,7 +13,7 @@
 namespace moed::transport {
 namespace {
 
-constexpr size_t kMaxWorkers = 256;
+constexpr size_t kMaxTaskThreads = 256;
 constexpr int kRetries = 2;  // of an interrupted call, on each server
 constexpr absl::Duration kReconnectInterval = absl::Milliseconds(50);
 
@@ -30,10 +30,10 @@ bool MayRepeat(const Message& request, Endpoint& interrupted, const Terms& terms
 }  // namespace
 
 Servers::Servers(std::string address, const ClientOptions& options)
-    : address_(std::move(address)), timeout_(options.timeout), workers_(kMaxWorkers) {
+    : address_(std::move(address)), timeout_(options.timeout), task_pool_(kMaxTaskThreads) {
   const std::vector<std::string> addresses = SplitAddresses(address_);
   for (const std::string& each : addresses) {
-    servers_.push_back(std::make_unique<Server>(each, options, addresses.size() > 1, workers_));
+    servers_.push_back(std::make_unique<Server>(each, options, addresses.size() > 1, task_pool_));
   }
   home_ = servers_.front().get();
   // Or clients that make one call each would all pick the first server.

@@ -15,8 +15,8 @@
 namespace moed::transport {
 
 struct Server {
-  Server(std::string address, const ClientOptions& options, bool has_peers, Workers& workers)
-      : endpoint(std::move(address), options, has_peers), staging(endpoint, workers) {}
+  Server(std::string address, const ClientOptions& options, bool has_peers, TaskPool& task_pool)
+      : endpoint(std::move(address), options, has_peers), staging(endpoint, task_pool) {}
 
   Endpoint endpoint;
   Staging staging;
@@ -35,7 +35,7 @@ class Servers {
 
   const std::string& address() const { return address_; }
   std::vector<Endpoint*> endpoints() const;
-  Workers& workers() { return workers_; }
+  TaskPool& task_pool() { return task_pool_; }
   Terms TermsFor(const CallOptions& options) const;
 
   // Makes attempts until one is answered, or no server is left, or another would not be safe.
@@ -64,7 +64,7 @@ class Servers {
   std::atomic<Server*> home_;
   std::mutex mutex_;
   std::map<std::string, Server*> holders_;
-  Workers workers_;  // last, so that its calls end before anything that they use
+  TaskPool task_pool_;  // last, so that its calls end before anything that they use
 };
 
 }  // namespace moed::transport

@@ -100,9 +100,9 @@ class Staging::Idle : public std::enable_shared_from_this<Idle> {
   bool sweeping_ = false;
 };
 
-Staging::Staging(Endpoint& endpoint, Workers& workers)
+Staging::Staging(Endpoint& endpoint, TaskPool& task_pool)
     : endpoint_(endpoint),
-      workers_(workers),
+      task_pool_(task_pool),
       can_share_(endpoint.is_unix_socket()),
       idle_(std::make_shared<Idle>(endpoint)) {}
 
@@ -134,14 +134,14 @@ void Staging::Give(std::unique_ptr<Lease> block, bool reusable) {
 void Staging::DropIdle() { idle_->ExpireAll(); }
 
 absl::Status Staging::Fill(const Lease& block, Sources from, const Terms& terms) {
-  if (block.mapping().data == nullptr) return WriteStriped(workers_, block, from, terms);
-  WriteMapped(workers_, block, from);
+  if (block.mapping().data == nullptr) return WriteStriped(task_pool_, block, from, terms);
+  WriteMapped(task_pool_, block, from);
   return absl::OkStatus();
 }
 
 absl::Status Staging::Drain(const Lease& block, Targets to, const Terms& terms) {
-  if (block.mapping().data == nullptr) return ReadStriped(workers_, block, to, terms);
-  ReadMapped(workers_, block, to);
+  if (block.mapping().data == nullptr) return ReadStriped(task_pool_, block, to, terms);
+  ReadMapped(task_pool_, block, to);
   return absl::OkStatus();
 }
 

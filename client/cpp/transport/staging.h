@@ -13,7 +13,7 @@ namespace moed::transport {
 // by later calls, and freed when it has been idle for some seconds.
 class Staging {
  public:
-  Staging(Endpoint& endpoint, Workers& workers);
+  Staging(Endpoint& endpoint, TaskPool& task_pool);
 
   // The size from which a tensor is worth staging.
   size_t Threshold() const;
@@ -31,7 +31,7 @@ class Staging {
   class Idle;
 
   Endpoint& endpoint_;
-  Workers& workers_;
+  TaskPool& task_pool_;
   std::atomic<bool> can_share_;
   std::shared_ptr<Idle> idle_;
 };

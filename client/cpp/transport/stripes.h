@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "moed/client/cpp/transport/lease.h"
-#include "moed/client/cpp/transport/workers.h"
+#include "moed/client/cpp/transport/task_pool.h"
 
 namespace moed::transport {
 
@@ -20,11 +20,12 @@ using Sources = std::span<const Extent<const std::byte>>;
 using Targets = std::span<const Extent<std::byte>>;
 
 // Through the buffer's server.
-absl::Status WriteStriped(Workers& workers, const Lease& buffer, Sources from, const Terms& terms);
-absl::Status ReadStriped(Workers& workers, const Lease& buffer, Targets to, const Terms& terms);
+absl::Status WriteStriped(TaskPool& task_pool, const Lease& buffer, Sources from,
+                          const Terms& terms);
+absl::Status ReadStriped(TaskPool& task_pool, const Lease& buffer, Targets to, const Terms& terms);
 
 // Through this process's mapping of the buffer.
-void WriteMapped(Workers& workers, const Lease& buffer, Sources from);
-void ReadMapped(Workers& workers, const Lease& buffer, Targets to);
+void WriteMapped(TaskPool& task_pool, const Lease& buffer, Sources from);
+void ReadMapped(TaskPool& task_pool, const Lease& buffer, Targets to);
 
 }  // namespace moed::transport

@@ -33,7 +33,7 @@ class StageClock {
   std::array<Clock::duration, kStageNames.size()> times_{};
 };
 
-// What the runtime needs of any call that it gives a stream.
+// What the runtime needs of any call that it gives a lane.
 struct Job {
   // Whether the client has left. Asked of a job that has to wait, or runs long on the CPU.
   absl::FunctionRef<bool()> abandoned;

@@ -14,9 +14,9 @@ struct Limits {
   uint64_t max_message_bytes = kLargestMessage;
   uint64_t max_output_bytes = uint64_t{4} << 30;
   uint64_t max_device_bytes = 0;
-  int streams = 8;
+  int lanes = 8;  // --streams, since each has one
   int max_queue = 1024;
-  int max_graphs = kByDefault;  // for each stream
+  int max_graphs = kByDefault;  // for each lane
   int max_load_counters = 1024;
   uint64_t max_host_bytes = 0;
   uint64_t max_pinned_bytes = 0;

@@ -13,7 +13,8 @@ namespace moed::server {
 namespace {
 
 constexpr size_t kHandleBytes = 16;
-// While there are handles, the reaper wakes this often. Waking later means that the server paused.
+// While there are handles, the thread that removes expired ones wakes this often. If it wakes much
+// later, the server was paused.
 constexpr std::chrono::milliseconds kTick(100);
 
 // A handle is a secret, so no message repeats one.

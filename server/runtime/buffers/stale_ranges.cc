@@ -6,7 +6,7 @@
 namespace moed::server {
 namespace {
 
-// Clients choose the ranges, so they must not decide how much memory and time those take.
+// Clients choose the ranges, so their number is capped to bound the memory and time that they take.
 constexpr size_t kMostStaleRanges = 256;
 
 bool Overlap(StaleRanges::Range a, StaleRanges::Range b) {

@@ -1,5 +1,5 @@
-// A stream's client sends a call before it knows whether the one before it worked. These keep such
-// a call from reading what a failed one should have written.
+// On an exchange, a client sends a call before it knows whether the previous one worked. These
+// classes keep such a call from reading what a failed one should have written.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,7 @@
 
 namespace moed::server {
 
-// The calls of one stream. Only that stream's thread uses it.
+// The calls of one exchange. Only that exchange's thread uses it.
 struct Pipeline {
   // Set when a call has failed whose outputs are not known, so that any buffer may be stale.
   bool lost_track = false;
@@ -24,7 +24,8 @@ class StaleRanges {
     uint64_t end;
   };
 
-  // For the pipeline's later calls alone, and for as long as it lives.
+  // Marks the range as stale, only for that pipeline's later calls and only while the pipeline
+  // lives.
   void Add(const std::shared_ptr<Pipeline>& pipeline, Range range);
   // After any call has written these bytes.
   void Remove(Range range);

@@ -12,7 +12,8 @@
 namespace moed::server {
 namespace {
 
-// A signal handler may take it, since no holder touches guarded pages.
+// The signal handler can take this lock safely, since no thread touches guarded pages while it
+// holds the lock.
 class SpinLock {
  public:
   void lock() {

@@ -101,7 +101,8 @@ class CpuDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Memory>> NewResident(size_t bytes) override {
     void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return CannotAllocate(bytes);
-    // Kernels stream through the weights, and would miss the TLB every 4 KiB. It is only advice.
+    // Kernels read all the weights in order, and would miss the TLB every 4 KiB without huge pages.
+    // Linux may ignore the advice.
     madvise(pages, bytes, MADV_HUGEPAGE);
     return std::make_unique<ResidentPages>(std::span(static_cast<std::byte*>(pages), bytes));
   }

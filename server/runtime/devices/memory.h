@@ -30,7 +30,8 @@ using Region = std::variant<SharedMemoryRegion, CudaIpcRegion>;
 // Safe from any thread.
 class Memory {
  public:
-  // Where a byte really is, since two mappings of one file have different addresses.
+  // Identifies a byte by its file and position, since two mappings of one file have different
+  // addresses.
   struct Origin {
     uint64_t file = 0;  // 0 for none, and the position is then an address
     uint64_t position = 0;
@@ -52,7 +53,7 @@ class Memory {
     return absl::FailedPreconditionError("handle: is from ImportBuffer, so it cannot be exported");
   }
 
-  // Around every use of the bytes, for memory that Export has to move.
+  // Called before and after every use of the bytes, so that Export knows when it may move them.
   virtual void BeginUse() {}
   virtual void EndUse() {}
 };

@@ -26,7 +26,7 @@ namespace {
 constexpr const char* kBufferPrefix = "/moed-buffer-";
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
-// Opening a FIFO of that name must not wait for its other end.
+// O_NONBLOCK keeps this from hanging if the name turns out to be a FIFO.
 FileDescriptor OpenObject(const std::string& name, int flags) {
   return FileDescriptor(shm_open(name.c_str(), flags | O_NONBLOCK, S_IRUSR | S_IWUSR));
 }
@@ -54,7 +54,8 @@ class Mapping {
   std::span<std::byte> pages_;
 };
 
-// It takes no room in /dev/shm, which containers keep small, unless a worker needs it there.
+// A buffer starts as private memory. It moves to /dev/shm, which containers keep small, only when
+// it is exported.
 class HostBuffer final : public Memory {
  public:
   explicit HostBuffer(Mapping mapping) : mapping_(std::move(mapping)), guard_(mapping_.pages()) {}

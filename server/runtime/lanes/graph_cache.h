@@ -56,8 +56,8 @@ class GraphCache {
   GraphCache(Stream& stream, size_t capacity)
       : stream_(stream), capacity_(capacity), entries_(capacity), seen_once_(capacity) {}
 
-  // Puts the call on the stream in one of the three ways. `work` comes with only its moves. For the
-  // stream's thread.
+  // Runs, captures or replays the call on the stream. `work` comes with only its moves set. Only
+  // the thread that holds the lane may call this.
   absl::Status Launch(OpCall& call, const Tensor& workspace, Work& work);
 
   // Destroys the graphs that name this memory, which no running call may be using. For any thread.

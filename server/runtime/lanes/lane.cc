@@ -230,7 +230,8 @@ absl::Status Lane::Settle(const absl::Status& status) {
   if (!idle.ok()) {
     return absl::UnavailableError(absl::StrCat("the device is lost: ", idle.message()));
   }
-  // The library cannot tell a launch that was refused from a lost GPU, but this one still works.
+  // The library reports UNAVAILABLE for both a refused launch and a lost GPU. The wait above shows
+  // that this GPU still works.
   return absl::IsUnavailable(status) ? absl::InternalError(status.message()) : status;
 }
 

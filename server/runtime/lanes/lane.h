@@ -25,7 +25,7 @@ class Lane {
  public:
   // A call that needs more borrows from the pool while it runs.
   static constexpr size_t kDeviceBytes = 16 << 20;
-  // Mapped and moved tensors, for as many as any op has.
+  // Room for the mapped and moved tensors of the op that has the most.
   static constexpr size_t kSmallTensorsBytes = 12 * kMovedInputBytes + 32 * kMovedOutputBytes;
   static constexpr size_t kPinnedBytes = kSmallTensorsBytes + Transfers::kStagingBytes;
 

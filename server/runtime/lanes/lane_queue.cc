@@ -27,7 +27,7 @@ absl::StatusOr<LaneQueue::Lease> LaneQueue::Acquire(absl::FunctionRef<bool()> ab
   }
   if (waiters_.size() >= max_waiting_) {
     return absl::ResourceExhaustedError(absl::StrCat(
-        "queue: all ", lanes_, " streams are busy and max_queue (", max_waiting_, ") calls wait"));
+        "queue: all ", lanes_, " lanes are busy and max_queue (", max_waiting_, ") calls wait"));
   }
   Waiter waiter;
   waiters_.push_back(&waiter);
@@ -43,7 +43,7 @@ absl::StatusOr<LaneQueue::Lease> LaneQueue::Acquire(absl::FunctionRef<bool()> ab
   waiters_.remove(&waiter);
   lock.unlock();
   if (waiter.lane != nullptr) Release(waiter.lane);
-  return absl::CancelledError("the call ended while it waited for a stream");
+  return absl::CancelledError("the call ended while it waited for a lane");
 }
 
 void LaneQueue::Release(Lane* lane) {

@@ -9,16 +9,16 @@ namespace {
 
 size_t SizeInBytes(const Operand& operand) { return operand.tensor->bytes(); }
 
-// Only these may stay in memory that a client can change during the call, since no kernel takes an
-// address from reading one of them twice. Any other tensor, a later stage's input included, could
-// pass a check with one value and be used with another.
+// Only tensors of values may stay in memory that a client can change during the call. Any other
+// tensor, even one that an earlier stage wrote, could pass a check with one value and then be used
+// as an address with another.
 bool HoldsOnlyValues(const Operand& operand) { return Has(operand.role, Role::kValues); }
 
 bool MapsInputs(std::span<const Operand> operands) {
   size_t total = 0;
   for (const Operand& operand : operands) {
     if (operand.flow != Flow::kInput) continue;
-    // Every warp would read such a tensor across PCIe.
+    // Indices and reread inputs are not mapped, because every warp would read them across PCIe.
     if (!HoldsOnlyValues(operand) || operand.reread) return false;
     if (operand.home != Home::kDeviceBuffer) total += SizeInBytes(operand);
   }
@@ -36,7 +36,8 @@ Place PlaceHostInput(const Operand& operand, bool mapped) {
   if (SizeInBytes(operand) <= (in_message ? kMovedInputBytes : kSharedKernelBytes)) {
     return Place::kMoved;
   }
-  // The kernel then runs at the speed of the bus, instead of after the copy.
+  // Rows that are read once stay in the client's memory, so the kernel overlaps their transfer
+  // instead of waiting for a copy.
   return !in_message && operand.single_pass ? Place::kInBuffer : Place::kCopied;
 }
 
@@ -46,7 +47,8 @@ Place PlaceHostOutput(const Operand& operand) {
     return SizeInBytes(operand) <= kMovedOutputBytes ? Place::kMoved : Place::kCopied;
   }
   if (!HoldsOnlyValues(operand)) return Place::kMoved;
-  // Never moved: rows past num_rows are unwritten, and would show the client an earlier call's.
+  // Values are never moved as a whole, because their unused rows are unwritten and would show the
+  // client an earlier call's data.
   return operand.single_pass || SizeInBytes(operand) <= kSharedKernelBytes ? Place::kInBuffer
                                                                            : Place::kCopied;
 }

@@ -16,7 +16,8 @@ constexpr size_t kMappedCallBytes = 32 << 10;
 // Kernels move a message's tensors up to these sizes, and the copy engine larger ones.
 constexpr size_t kMovedInputBytes = 256 << 10;
 constexpr size_t kMovedOutputBytes = 64 << 10;
-// The same for a client's shared memory, where the host has no copy of its own to overlap.
+// The same limit for a client's shared memory. It is higher because the host makes no copy there
+// that the copy engine could overlap.
 constexpr size_t kSharedKernelBytes = 4 << 20;
 
 enum class Flow : uint8_t { kInput, kOutput, kScratch };

@@ -33,7 +33,7 @@ absl::StatusOr<Residents> FitOnDevice(std::span<const CheckpointLayer> layers, D
                                       const Limits& limits) {
   uint64_t weights = 0;
   for (const CheckpointLayer& layer : layers) weights += ResidentBytes(layer);
-  const uint64_t lanes = limits.streams * Lane::kDeviceBytes;
+  const uint64_t lanes = limits.lanes * Lane::kDeviceBytes;
   const uint64_t working = lanes + kLeastSpareBytes;
   device.Activate();
   MOED_ASSIGN_OR_RETURN(const uint64_t free, device.FreeBytes());

@@ -11,7 +11,7 @@
 
 namespace moed::server {
 
-// What a layer takes, when the next one's block follows it.
+// A layer's size, with the padding that aligns the next layer.
 inline uint64_t ResidentBytes(const CheckpointLayer& layer) {
   return RoundUp(layer.bytes, CheckpointLayer::kAlignment);
 }

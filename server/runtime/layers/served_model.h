@@ -34,8 +34,8 @@ class ServedModel {
     LayerWeights weights;                      // set once the model is loaded
     mutable std::atomic<uint64_t> tokens = 0;  // that it has answered
   };
-  // Hears of the bytes loaded so far and in all, on one thread at a time. An error ends the
-  // loading.
+  // Is told how many bytes are loaded and how many there are in all, by one thread at a time. If it
+  // returns an error, the loading ends.
   using Progress = std::function<absl::Status(uint64_t done, uint64_t total)>;
 
   // Checks the checkpoint, and that its layers fit on the device, but loads no weights. Null when
@@ -43,7 +43,7 @@ class ServedModel {
   static absl::StatusOr<std::unique_ptr<ServedModel>> Open(const ModelChoice& choice,
                                                            Device& device, const Limits& limits);
 
-  // What to make the runtime with.
+  // The sizes that Runtime::Create needs.
   const Residents& residents() const { return residents_; }
   // Reads the weights into the runtime's resident memory. Call it once.
   absl::Status Load(Runtime& runtime, const Progress& progress);

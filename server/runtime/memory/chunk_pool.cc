@@ -29,7 +29,7 @@ class ChunkPool::Shelf {
     if (use_.used_bytes == 0) all_back_.notify_all();
   }
 
-  // Memory that is still being sent after this long is left to the end of the process.
+  // Chunks that gRPC is still sending after this long are not freed until the process ends.
   void Close() {
     std::unique_lock lock(mutex_);
     if (!all_back_.wait_for(lock, std::chrono::seconds(2), [&] { return use_.used_bytes == 0; })) {

@@ -23,7 +23,8 @@ class ChunkPool {
   ChunkPool(Device& device, uint64_t limit);
   ~ChunkPool();
 
-  // Of up to kChunkBytes, with whatever its last user left. Pageable when no more can be pinned.
+  // Returns up to kChunkBytes, which hold whatever their last user left. The chunk is pageable when
+  // no more memory can be pinned.
   Chunk Take(size_t bytes);
   PoolUse use() const;
 

@@ -19,7 +19,8 @@ Pool::~Pool() {
 absl::StatusOr<Pool::Block> Pool::Acquire(size_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto fit = idle_.lower_bound(bytes);
-  // What a block has to spare is lost to other calls while it is lent.
+  // A block's spare bytes are lost to other calls while it is lent. So an idle block is used only
+  // if it is at most twice the size needed, or if the spare part is at most an eighth of the limit.
   if (fit != idle_.end() && fit->first - bytes <= std::max<uint64_t>(bytes, limit_ / 8)) {
     const auto block = idle_.extract(fit);
     return Lend(block.mapped(), block.key());
@@ -35,7 +36,8 @@ absl::StatusOr<Pool::Block> Pool::Acquire(size_t bytes) {
   while (use_.reserved_bytes + rounded > limit_) FreeLargestIdle();
   absl::StatusOr<Block> block = Allocate(rounded);
   if (!absl::IsResourceExhausted(block.status())) return block;
-  // Other processes have the rest of the device, so make do with the least.
+  // The device is full although the pool is within its limit, so free all idle blocks and ask for
+  // the exact size.
   while (!idle_.empty()) FreeLargestIdle();
   return Allocate(bytes);
 }

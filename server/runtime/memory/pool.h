@@ -34,7 +34,7 @@ class Pool {
   using Block = std::unique_ptr<std::byte, GiveBack>;
   using BeforeFree = std::function<void(std::span<const std::byte>)>;
 
-  // `before_free` hears of each block that Acquire is about to free.
+  // `before_free` is called with each block just before it is freed.
   Pool(Device& device, MemoryKind kind, uint64_t limit, BeforeFree before_free);
   ~Pool();
   Pool(const Pool&) = delete;

@@ -9,7 +9,8 @@
 namespace moed::server {
 namespace {
 
-// The host takes 20 times longer to fill a step than to start its copy.
+// Uploads go in steps of this size. Filling one takes the host 20 times as long as starting its
+// copy, so the extra copies cost little.
 constexpr size_t kStepBytes = 512 << 10;
 // Up to this size, copying into the message's own text costs less than a slice of its own.
 constexpr size_t kTextBytes = 64 << 10;

@@ -19,8 +19,8 @@ class Transfers {
   Transfers(Stream& stream, std::byte* staging, ChunkPool& chunks)
       : stream_(stream), staging_(staging), chunks_(chunks) {}
 
-  // The host fills one part of the staging while the stream copies the last. The end arrives in
-  // stream order.
+  // The host fills one part of the staging memory while the stream copies the previous part. The
+  // last copy may still be running on return.
   absl::Status Upload(const Pieces& from, std::byte* to);
   // The bytes are in `to` once the stream has been waited for, and `to` must live until then.
   absl::Status Download(std::span<const std::byte> from, Bytes& to);

@@ -54,7 +54,8 @@ class IpcMemory final : public Memory {
   const std::span<std::byte> bytes_;
 };
 
-// Only the driver API knows, and it is found at run time so that the program starts without one.
+// Only the driver API knows an allocation's size. The function is looked up at run time, so that
+// the program starts without a driver.
 absl::StatusOr<size_t> BytesToEndOfAllocation(const std::byte* memory) {
   constexpr const char* kName = "cuMemGetAddressRange";
   void* function = nullptr;
@@ -89,7 +90,8 @@ class CudaDevice final : public Device {
   }
 
   const DeviceInfo& info() const override { return info_; }
-  // It has worked once, so it fails only for a lost GPU, which the next call reports.
+  // cudaSetDevice worked when the device was opened, so it can now fail only for a lost GPU, which
+  // the next call reports.
   void Activate() override { CheckCuda(cudaSetDevice(index_), "selecting the GPU").IgnoreError(); }
 
   absl::StatusOr<std::byte*> Allocate(MemoryKind kind, size_t bytes) override {

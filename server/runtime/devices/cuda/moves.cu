@@ -68,7 +68,7 @@ __device__ __forceinline__ void ReportEnd(StatusWord status, StreamWords* words,
   if (threadIdx.x != 0) return;
   __threadfence_system();
   if (gridDim.x > 1) {
-    // The count wraps to zero at the last block.
+    // The last block to finish wraps the count back to zero, ready for the next call.
     if (atomicInc(&words->finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
     __threadfence_system();
   }

@@ -11,7 +11,8 @@ namespace moed::server {
 namespace {
 
 constexpr StatusWord kRunning = 1;  // no fault is encoded as this
-// Work that takes longer, or never reports because the GPU is lost, is left to the driver.
+// The host spins for the status this long. After that it asks the driver to wait, which also
+// notices a lost GPU.
 constexpr std::chrono::microseconds kLongestSpin(500);
 
 class CudaGraph final : public Graph {
@@ -39,7 +40,8 @@ class CudaStream final : public Stream {
     Report().store(kRunning);
     absl::Status status = Enqueue(work);
     ends_with_report_ = status.ok();
-    // The kernels that did start may leave a fault, which nothing would clear.
+    // After a failed launch, the kernels that did start may have left a fault in the status, so it
+    // is cleared here.
     if (!status.ok()) ClearWords().IgnoreError();
     return status;
   }

@@ -1,4 +1,4 @@
-#include "moed/client/cpp/transport/workers.h"
+#include "moed/client/cpp/transport/task_pool.h"
 
 #include <atomic>
 #include <latch>
@@ -7,7 +7,7 @@
 
 namespace moed::transport {
 
-Workers::~Workers() {
+TaskPool::~TaskPool() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -16,19 +16,19 @@ Workers::~Workers() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Workers::Post(std::function<void()> task, absl::Duration delay) {
+void TaskPool::Post(std::function<void()> task, absl::Duration delay) {
   {
     const std::lock_guard lock(mutex_);
     if (stopping_) return;
     tasks_.emplace(Clock::now() + absl::ToChronoNanoseconds(delay), std::move(task));
     if (busy_ + tasks_.size() > threads_.size() && threads_.size() < max_threads_) {
-      threads_.emplace_back(&Workers::Serve, this);
+      threads_.emplace_back(&TaskPool::Serve, this);
     }
   }
   changed_.notify_one();
 }
 
-void Workers::ForEach(int count, absl::FunctionRef<void(int)> work) {
+void TaskPool::ForEach(int count, absl::FunctionRef<void(int)> work) {
   // Shared, because a helper may start only after the caller has done everything and left.
   struct Progress {
     explicit Progress(int count) : left(count) {}
@@ -46,7 +46,7 @@ void Workers::ForEach(int count, absl::FunctionRef<void(int)> work) {
   help(/*wait=*/true);
 }
 
-void Workers::Serve() {
+void TaskPool::Serve() {
   std::unique_lock lock(mutex_);
   while (true) {
     const Clock::time_point due = tasks_.empty() ? Clock::time_point::max() : tasks_.begin()->first;

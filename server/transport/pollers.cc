@@ -1,4 +1,4 @@
-#include "moed/server/transport/workers.h"
+#include "moed/server/transport/pollers.h"
 
 #include <system_error>
 #include <utility>
@@ -8,26 +8,28 @@
 namespace moed::server {
 namespace {
 
-// Large requests are read by as many threads as poll, so each thread that had one stays this long.
+// Large requests are read faster when more threads poll, so a thread that served one keeps polling
+// for this long.
 constexpr std::chrono::milliseconds kLinger(20);
 // One thread alone reads about 40,000 small requests a second.
 constexpr int kPollersForCrowd = 2;
 constexpr std::chrono::seconds kIdleLifetime(30);
-// Messages on streams do not end a wait for the queue, so this is how soon they start the spinning.
+// An exchange's messages do not wake a thread that waits on the queue. It wakes this often to see
+// whether it should start spinning.
 constexpr std::chrono::milliseconds kLongestWait(100);
 
 }  // namespace
 
-Workers::Workers(grpc_completion_queue* queue, size_t max_threads, Spinning& spinning,
+Pollers::Pollers(grpc_completion_queue* queue, size_t max_threads, Spinning& spinning,
                  Handler handler)
     : queue_(queue), max_threads_(max_threads), spinning_(spinning), handler_(std::move(handler)) {}
 
-bool Workers::Start() {
+bool Pollers::Start() {
   const std::lock_guard lock(mutex_);
   return AddPoller();
 }
 
-Workers::~Workers() {
+Pollers::~Pollers() {
   grpc_completion_queue_shutdown(queue_);
   std::unique_lock lock(mutex_);
   stopping_ = true;
@@ -36,7 +38,7 @@ Workers::~Workers() {
   if (last_ended_.joinable()) last_ended_.join();
 }
 
-void Workers::Work(Threads::iterator self) {
+void Pollers::Work(Threads::iterator self) {
   for (Last last = Last::kNothing;;) {
     const grpc_event event = Poll(last);
     last = event.type == GRPC_OP_COMPLETE ? Handle(event) : Last::kNothing;
@@ -51,7 +53,7 @@ void Workers::Work(Threads::iterator self) {
   if (earlier.joinable()) earlier.join();
 }
 
-grpc_event Workers::Poll(Last last) {
+grpc_event Pollers::Poll(Last last) {
   const auto next = [&](std::chrono::microseconds patience) {
     return grpc_completion_queue_next(queue_, DeadlineAfter(patience), nullptr);
   };
@@ -68,39 +70,40 @@ grpc_event Workers::Poll(Last last) {
     event = next({});
     return event.type != GRPC_QUEUE_TIMEOUT;
   });
-  if (event.type != GRPC_QUEUE_TIMEOUT || pollers_ > 1) return event;
+  if (event.type != GRPC_QUEUE_TIMEOUT || polling_ > 1) return event;
   return next(spinning_.ExpectsMessage(kLongestWait) ? Spinning::kAfterCall : kLongestWait);
 }
 
-bool Workers::SpinningPays(Last last, Clock::time_point since) const {
-  if (pollers_ <= (crowded() ? kPollersForCrowd : 1)) return spinning_.ExpectsMessage();
-  // A second poller saves the first from waking another each time that it takes a call.
-  if (pollers_ == 2) return Clock::now() - Spinning::kAfterCall < last_handled_.load();
+bool Pollers::SpinningPays(Last last, Clock::time_point since) const {
+  if (polling_ <= (crowded() ? kPollersForCrowd : 1)) return spinning_.ExpectsMessage();
+  // With a second poller running, the first need not wake a replacement each time that it takes a
+  // call.
+  if (polling_ == 2) return Clock::now() - Spinning::kAfterCall < last_handled_.load();
   return last != Last::kNothing && Clock::now() - Spinning::kAfterCall < since;
 }
 
-void Workers::RecruitForCrowd() {
+void Pollers::RecruitForCrowd() {
   const std::lock_guard lock(mutex_);
-  if (!stopping_ && pollers_ < kPollersForCrowd) AddPoller();
+  if (!stopping_ && polling_ < kPollersForCrowd) AddPoller();
 }
 
-Workers::Last Workers::Handle(const grpc_event& event) {
+Pollers::Last Pollers::Handle(const grpc_event& event) {
   std::unique_lock lock(mutex_);
-  const bool relieved = --pollers_ > 0 || AddPoller();
+  const bool relieved = --polling_ > 0 || AddPoller();
   lock.unlock();
   ++handling_;
   const Last last = handler_(event, relieved);
   --handling_;
   last_handled_ = Clock::now();
   lock.lock();
-  ++pollers_;
+  ++polling_;
   return last;
 }
 
-bool Workers::SleepWhileOthersPoll() {
+bool Pollers::SleepWhileOthersPoll() {
   std::unique_lock lock(mutex_);
-  if (pollers_ == 1 || stopping_) return true;
-  --pollers_;
+  if (polling_ == 1 || stopping_) return true;
+  --polling_;
   Sleeper sleeper;
   sleepers_.push_back(&sleeper);
   if (sleeper.woken.wait_for(lock, kIdleLifetime, [&] { return sleeper.needed; })) return true;
@@ -108,7 +111,7 @@ bool Workers::SleepWhileOthersPoll() {
   return false;
 }
 
-bool Workers::AddPoller() {
+bool Pollers::AddPoller() {
   if (!sleepers_.empty()) {
     sleepers_.back()->needed = true;
     sleepers_.back()->woken.notify_one();
@@ -116,14 +119,14 @@ bool Workers::AddPoller() {
   } else if (threads_.size() >= max_threads_ || !StartThread()) {
     return false;
   }
-  ++pollers_;
+  ++polling_;
   return true;
 }
 
-bool Workers::StartThread() {
+bool Pollers::StartThread() {
   const auto place = threads_.emplace(threads_.end());
   try {
-    *place = std::thread(&Workers::Work, this, place);
+    *place = std::thread(&Pollers::Work, this, place);
     return true;
   } catch (const std::system_error&) {
     threads_.erase(place);

@@ -13,20 +13,20 @@
 
 namespace moed::server {
 
-// Threads that take turns at a completion queue. The one that gets an event also handles it, once
-// another has its place. Polling the queue is what reads the server's sockets.
-class Workers {
+// The threads that poll a completion queue, which is what reads the server's sockets. The thread
+// that gets an event makes sure that another is polling, and then handles the event itself.
+class Pollers {
  public:
   // What a thread has just done.
   enum class Last : uint8_t { kNothing, kSmallRequest, kLargeRequest };
   // `may_block` is false when there is no other thread to poll meanwhile.
   using Handler = std::function<Last(const grpc_event& event, bool may_block)>;
 
-  Workers(grpc_completion_queue* queue, size_t max_threads, Spinning& spinning, Handler handler);
+  Pollers(grpc_completion_queue* queue, size_t max_threads, Spinning& spinning, Handler handler);
   // False if the system has no thread to give.
   bool Start();
   // Shuts the queue down, and waits until its last event has been handled.
-  ~Workers();
+  ~Pollers();
 
  private:
   static constexpr int kCrowd = 8;
@@ -56,7 +56,7 @@ class Workers {
   const Handler handler_;
 
   std::mutex mutex_;
-  std::atomic<int> pollers_ = 0;  // changed under the mutex
+  std::atomic<int> polling_ = 0;  // changed under the mutex
   std::atomic<Clock::time_point> last_handled_ = Clock::time_point::min();
   std::atomic<int> handling_ = 0;
   std::list<Sleeper*> sleepers_;  // the last is woken first, since its caches are warm

@@ -14,11 +14,11 @@
 namespace moed::transport {
 
 // Threads for tasks that may block. Each is started when a task finds no idle one.
-class Workers {
+class TaskPool {
  public:
-  explicit Workers(size_t max_threads) : max_threads_(max_threads) {}
+  explicit TaskPool(size_t max_threads) : max_threads_(max_threads) {}
   // Runs the tasks that are due, and drops the others.
-  ~Workers();
+  ~TaskPool();
 
   void Post(std::function<void()> task, absl::Duration delay = absl::ZeroDuration());
 
