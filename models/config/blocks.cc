@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "moed/kernels/core/limits.h"
 
 namespace moed::internal::blocks {
 namespace {
@@ -72,10 +73,9 @@ void Glm5(Settings& settings, BlockRules& rules) {
 }
 
 void PrivacyFilter(Settings& settings, BlockRules& rules) {
-  rules.options.experts = {.activation = kSwigluOai, .limit = ReadLimit(settings, 7)};
-  if (rules.options.experts.limit != 7) {
-    settings.Reject("swiglu_limit: is not 7, which is the limit that transformers always applies");
-  }
+  const float alpha = settings.Number({"swiglu_alpha"}, 1.702).value_or(1.702);
+  rules.options.experts = {
+      .activation = kSwigluOai, .limit = ReadLimit(settings, 7), .alpha = alpha};
 }
 
 void GptOss(Settings& settings, BlockRules& rules) {
@@ -93,9 +93,8 @@ void Longcat(Settings& settings, BlockRules& /*rules*/) {
 }
 
 void MinimaxM3(Settings& settings, BlockRules& rules) {
-  const float alpha = settings.Number({"swiglu_alpha"}, 1.702).value_or(1.702);
-  rules.options.experts = rules.options.shared = {
-      .activation = kSwigluOai, .limit = ReadLimit(settings, 7), .alpha = alpha};
+  PrivacyFilter(settings, rules);
+  rules.options.shared = rules.options.experts;
 }
 
 void Nemotron(Settings& settings, BlockRules& /*rules*/) {
@@ -106,14 +105,34 @@ void Nemotron(Settings& settings, BlockRules& /*rules*/) {
   }
 }
 
+// A limit of 0 leaves the activation as it is.
+void CapSilu(Settings& settings, Settings::Keys keys, ExpertOptions& options) {
+  options.limit = settings.Number(keys, 0).value_or(0);
+  if (options.limit == 0) return;
+  if (options.limit < 0) settings.Reject(absl::StrCat(*keys.begin(), ": is negative"));
+  if (options.activation != kSilu) {
+    settings.Reject(absl::StrCat(*keys.begin(), ": is set, but the activation is not silu"));
+  }
+  options.activation = kCappedSilu;
+}
+
 void Step(Settings& settings, BlockRules& rules) {
-  const auto capped = [&](const char* key) -> ExpertOptions {
-    const float limit = settings.Number({key}, 0).value_or(0);
-    if (limit < 0) settings.Reject(absl::StrCat(key, ": is negative"));
-    return {.activation = limit > 0 ? kCappedSilu : kSilu, .limit = limit};
-  };
-  rules.options.experts = capped("swiglu_limits");
-  rules.options.shared = capped("swiglu_limits_shared");
+  CapSilu(settings, {"swiglu_limits", "expert_swiglu_limit_list"}, rules.options.experts);
+  CapSilu(settings, {"swiglu_limits_shared", "share_expert_swiglu_limit_list"},
+          rules.options.shared);
+}
+
+void Dots3(Settings& settings, BlockRules& rules) {
+  if (rules.inner_size == 0) return;  // which has been reported
+  const int64_t count = rules.shared_inner_size / rules.inner_size;
+  const int64_t width =
+      count * settings.Count({"shared_experts_intermediate_size"}, 1536).value_or(0);
+  if (width > kMaxWidth) settings.Reject("shared_experts_intermediate_size: is too large");
+  rules.shared_inner_size = static_cast<int>(std::min<int64_t>(width, kMaxWidth));
+}
+
+void Kolibri(Settings& /*settings*/, BlockRules& rules) {
+  rules.foreign_gate = "its router adds the bias to the logits, and not to their scores";
 }
 
 constexpr char kInner[] = "intermediate_size";
@@ -138,6 +157,14 @@ const Block kAfmoe = {.gate = "router.gate",
                       .shared = Shared::kByCount,
                       .shared_count = 2};
 const Block kAxk2 = {.shared = Shared::kByCount, .adjust = Axk2};
+const Block kBailing = {.score_bias = "gate.expert_bias gate.e_score_correction_bias",
+                        .shared = Shared::kByCount,
+                        .adjust = Step};
+const Block kDots3 = {.shared = Shared::kByCount, .adjust = Dots3};
+const Block kFlint = {.shared_names = "shared_expert", .shared = Shared::kByWidth};
+const Block kKolibri = {.shared = Shared::kByWidth, .adjust = Kolibri};
+// As published, the block's parts lie directly under the layer, and a dense one is feed_forward.
+const Block kMistralLarge4 = {.names = "experts mlp feed_forward", .shared = Shared::kByCount};
 const Block kCohere2 = {
     .inner_key = kInner, .shared = Shared::kByCount, .shared_count = 0, .adjust = Cohere2};
 const Block kErnie = {
@@ -234,8 +261,11 @@ const Block kLlama4 = {.names = "feed_forward",
 
 const Block kAxk1 = {.refusal = "its block ends with a norm"};
 const Block kDoge = {.refusal = "its experts are single vectors, found by pairs of keys"};
+const Block kErgo = {.refusal = "a norm follows each of its experts"};
 const Block kErnieVl = {.refusal = "text and image tokens have separate gates and experts"};
 const Block kInkling = {.refusal = "its router weighs each of several shared experts"};
+const Block kInkling2 = {.refusal = "its experts cap their gate and up values by tanh"};
+const Block kMuseSpark = {.refusal = "a norm follows each of its experts"};
 const Block kJetMoe = {.refusal = "its block adds a bias after the experts"};
 const Block kNllb = {.refusal = "its router takes a padding mask, and drops tokens by capacity"};
 const Block kSwitch = {.refusal = "its router drops tokens by a capacity for each sequence"};

@@ -1,9 +1,10 @@
-// The models of transformers 5.17. A factor that a model applies to the sum of its routed experts
+// The models of transformers 5.27. A factor that a model applies to the sum of its routed experts
 // is folded into `scale`, so that Unpermute gives what the layer adds to its shared experts.
 
 #include "moed/models/config/model_table.h"
 
 #include <cmath>
+#include <numbers>
 #include <optional>
 
 #include "absl/strings/str_split.h"
@@ -92,6 +93,15 @@ void Inkling(Settings& settings, ModelOptions& model) {
   model.inputs.emplace_back("expert_scales");  // the learned global_scale
 }
 
+void Inkling2(Settings& settings, ModelOptions& /*model*/) {
+  if (const std::string score = settings.Text({"scoring_func"}, "sigmoid"); score != "sigmoid") {
+    settings.Refuse("scoring_func: is " + score + ", expected sigmoid");
+  }
+}
+
+// Kolibri adds its bias to the logits and Route adds it to the scores, so the caller must choose.
+void Kolibri(Settings& /*settings*/, ModelOptions& model) { model.inputs = {"forced_ids"}; }
+
 void Laguna(Settings& settings, ModelOptions& model) {
   model.router.soft_cap =
       std::fmax(settings.Number({"moe_router_logit_softcapping"}, 0).value_or(0), 0);
@@ -137,6 +147,8 @@ constexpr Model kModels[] = {
     {"aria aria_text", kMixtral, {8, 2}, blocks::kAria},
     {"axk1", kDeepseekV3, {192, 8, 2.5, 8, 4}, blocks::kAxk1},
     {"axk2", kDeepseekV3, {128, 8, 2.5}, blocks::kAxk2},
+    {"bailing_hybrid", kDeepseekV3, {512, 8, 2.5, 8, 4}, blocks::kBailing},
+    {"beam", kDeepseekV3, {256, 8, 2.5, 8, 4}, blocks::kQwen3},
     {"cohere2_moe", kQwen3Next, {8, 2}, blocks::kCohere2, {.adjust = Cohere2}},
     {"dbrx",
      kMixtral,
@@ -160,6 +172,12 @@ constexpr Model kModels[] = {
     {"diffusion_gemma diffusion_gemma_text", kMixtral, {}, blocks::kGemma4, {.adjust = Gemma4}},
     {"doge", kMixtral, {16384, 64}, blocks::kDoge, {.enabled_by = "is_moe", .adjust = Doge}},
     {"dots1", {kSigmoid, kOffByDefault, true, 2}, {0, 0, 1, 1, 1}, blocks::kDeepseekV3},
+    {"dots3_note dots3_note_text", kDeepseekV3, {256, 8, 1, 1, 1}, blocks::kDots3},
+    {"ergo",
+     kBiasedSigmoid,
+     {256, 8, 2 * std::numbers::sqrt2},
+     blocks::kErgo,
+     {.scale_key = "moe_routed_scaling_factor"}},
     {"ernie4_5_moe", kErnie, {64, 6}, blocks::kErnie, {.adjust = Ernie}},
     {"ernie4_5_moe_vl ernie4_5_vl_moe ernie4_5_vl_moe_text",
      kErnie,
@@ -168,6 +186,7 @@ constexpr Model kModels[] = {
      {.by_modality = true, .adjust = Ernie}},
     {"exaone_moe", kDeepseekV3, {64, 8, 2.5, 1, 1}, blocks::kExaone},
     {"flex_olmo", kQwen2, {7, 5}, blocks::kOlmoe},
+    {"flint", {kSigmoid, kOnByDefault}, {256, 6}, blocks::kFlint},
     {"gemma4 gemma4_text",
      kMixtral,
      {},
@@ -188,20 +207,36 @@ constexpr Model kModels[] = {
      {192, 8, 2.826},
      blocks::kHyV3,
      {.scale_key = "router_scaling_factor"}},
-    {"hy_v4", kDeepseekV3, {256, 8, 2.827, 1, 1}, blocks::kHyV4},
+    {"hy_v4 hy_v4_vl hy_v4_vl_text", kDeepseekV3, {256, 8, 2.827, 1, 1}, blocks::kHyV4},
     {"inkling_mm_model inkling_text",
      kBiasedSigmoid,
      {256, 6, 8},
      blocks::kInkling,
      {.scale_key = "route_scale", .adjust = Inkling}},
+    {"inkling2 inkling2_text",
+     kBiasedSigmoid,
+     {384, 8, 8},
+     blocks::kInkling2,
+     {.scale_key = "route_scale", .adjust = Inkling2}},
+    {"inkling2_loop inkling2_loop_text",
+     kBiasedSigmoid,
+     {128, 8, 8},
+     blocks::kInkling2,
+     {.scale_key = "route_scale", .adjust = Inkling2}},
     {"jamba", kPlainSoftmax, {16, 2}, blocks::kJamba},
     {"jetmoe", kMixtral, {8, 2}, blocks::kJetMoe},
     {"kimi_linear", kDeepseekV3, {256, 8, 2.446, 1, 1}, blocks::kKimiLinear},
+    {"kolibri1 kolibri1_1",
+     {kSigmoid, kOffByDefault},
+     {384, 6},
+     blocks::kKolibri,
+     {.adjust = Kolibri}},
     {"laguna",
      kBiasedSigmoid,
      {256, 8, 1},
      blocks::kLaguna,
      {.scale_key = "moe_routed_scaling_factor", .adjust = Laguna}},
+    {"lara_mini", kQwen3Next, {128, 4}, blocks::kFlint},
     {"lfm2_moe", {kSigmoid, kOnByDefault, true}, {32, 4, 1}, blocks::kLfm2, {.adjust = Lfm2}},
     {"llama4 llama4_text", {kSigmoid, kNever}, {16, 1}, blocks::kLlama4, {.adjust = Llama4}},
     {"longcat_flash",
@@ -211,10 +246,16 @@ constexpr Model kModels[] = {
      {.layers_key = "num_layers", .adjust = Longcat}},
     {"mellum", kQwen3Next, {64, 8}, blocks::kQwen3},
     {"mimo_v2_flash", kDeepseekV3, {256, 8, 1, 1, 1}, blocks::kQwen3},
+    {"minicpm5_moe", kDeepseekV3, {160, 16, 3.66, 1, 1}, blocks::kDeepseekV3},
     {"minimax mixtral", kMixtral, {8, 2}, blocks::kMixtral},
     {"minimax_m2", kBiasedSigmoid, {256, 8}, blocks::kMixtral},
     {"minimax_m3_vl minimax_m3_vl_text", kBiasedSigmoid, {128, 4, 2}, blocks::kMinimaxM3},
     {"mistral4", {kSoftmax, kOnByDefault, false, 2}, {128, 4, 1, 1, 1}, blocks::kDeepseekV3},
+    {"mistral_large4 mistral_large4_text",
+     {kSoftmax, kAlways, false, 2},
+     {128, 4, 1, 1, 1},
+     blocks::kMistralLarge4},
+    {"muse_spark muse_spark_text", kBiasedSigmoid, {256, 8, 1}, blocks::kMuseSpark},
     {"nemotron_h", kDeepseekV3, {8, 2, 1, 1, 1}, blocks::kNemotron},
     {"nllb-moe", kMixtral, {128, 2}, blocks::kNllb, {.adjust = Nllb}},
     {"olmoe", kQwen2, {64, 8}, blocks::kOlmoe},
@@ -224,7 +265,10 @@ constexpr Model kModels[] = {
     {"qwen2_moe", kQwen2, {60, 4}, blocks::kQwen2},
     {"qwen3_5_moe qwen3_5_moe_text", kMixtral, {256, 8}, blocks::kQwen2},
     {"qwen3_moe", kQwen2, {128, 8}, blocks::kQwen3},
-    {"qwen3_next qwen4_exp qwen4_exp_text", kQwen3Next, {512, 10}, blocks::kQwen2},
+    {"qwen3_next qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text",
+     kQwen3Next,
+     {512, 10},
+     blocks::kQwen2},
     {"qwen3_omni_moe qwen3_omni_moe_thinker qwen3_omni_moe_text",
      kQwen3Next,
      {128, 8},
@@ -238,6 +282,11 @@ constexpr Model kModels[] = {
      blocks::kStep,
      {.scale_key = "moe_router_scaling_factor"}},
     {"switch_transformers", kPlainSoftmax, {8, 1}, blocks::kSwitch},
+    {"unlimited_ocr unlimited_ocr_text",
+     kDeepseekV2,
+     {64, 6, 1, 1, 1},
+     blocks::kDeepseekV2,
+     {.adjust = DeepseekV2}},
     {"zaya", kBiasedSoftmax, {16, 1}, blocks::kZaya, {.adjust = Zaya}},
 };
 

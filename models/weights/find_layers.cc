@@ -38,11 +38,12 @@ std::optional<LayerName> SplitName(std::string_view name) {
   return split;
 }
 
-// Multi-token prediction, the model with which Qwen3-Omni speaks, and Diffusion Gemma's encoder,
-// whose experts are tied to its decoder's.
+// Multi-token prediction, a vision tower, the model with which Qwen3-Omni speaks, and Diffusion
+// Gemma's encoder, whose experts are tied to its decoder's.
 bool IsSideModel(std::string_view stem) {
   return stem.starts_with("mtp") || stem.find(".mtp") != std::string_view::npos ||
-         stem.starts_with("talker.") || stem.ends_with("encoder.language_model.layers.");
+         stem.find("vision") != std::string_view::npos || stem.starts_with("talker.") ||
+         stem.ends_with("encoder.language_model.layers.");
 }
 
 // Any one such tensor is enough, so that a block that has lost the others is not taken for dense.

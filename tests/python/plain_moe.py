@@ -1,5 +1,7 @@
 """The ops in plain PyTorch, for the tests to compare with."""
 
+import contextlib
+
 import torch
 
 
@@ -38,3 +40,15 @@ def gradients(outputs, inputs):
 def assert_same_with_gradients(got, want, inputs, **tolerances):
     torch.testing.assert_close(list(got), list(want), **tolerances)
     torch.testing.assert_close(gradients(got, inputs), gradients(want, inputs), **tolerances)
+
+
+@contextlib.contextmanager
+def never_waiting(device):
+    """Makes PyTorch raise where it would wait for a GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")

@@ -11,12 +11,19 @@ import moed
 REFUSED = {
     "axk1": "ends with a norm",
     "doge": "single vectors",
+    "ergo": "a norm follows",
     "ernie4_5_moe_vl": "separate gates",
     "ernie4_5_vl_moe": "separate gates",
     "ernie4_5_vl_moe_text": "separate gates",
     "inkling_mm_model": "several shared experts",
     "inkling_text": "several shared experts",
+    "inkling2": "by tanh",
+    "inkling2_loop": "by tanh",
+    "inkling2_loop_text": "by tanh",
+    "inkling2_text": "by tanh",
     "jetmoe": "adds a bias",
+    "muse_spark": "a norm follows",
+    "muse_spark_text": "a norm follows",
     "nllb-moe": "padding mask",
     "qwen3_omni_moe_talker_text": "no checkpoint of its own",
     "switch_transformers": "capacity",
@@ -26,9 +33,12 @@ REFUSED = {
 BUILT_AS = {
     "deepseek_ocr2_text": "deepseek_ocr2",
     "diffusion_gemma_text": "diffusion_gemma",
+    "dots3_note_text": "dots3_note",
+    "hy_v4_vl_text": "hy_v4_vl",
     "kimi_k2": "deepseek_v3",
     "qwen3_omni_moe_text": "qwen3_omni_moe_thinker",
     "step3p5": "step3p7",
+    "unlimited_ocr_text": "unlimited_ocr",
 }
 STEP = {
     "moe_layers_enum": "1,2,3",
@@ -40,6 +50,10 @@ LFM2 = {"layer_types": ["conv"] * 4}
 QWEN4 = {"layer_types": ["linear_attention"] * 4}
 SETTINGS = {
     "axk2": {"n_group": None, "topk_group": None},
+    "bailing_hybrid": {
+        "expert_swiglu_limit_list": [0, 0, 3, 5],
+        "share_expert_swiglu_limit_list": [0, 0, 0, 2],
+    },
     "deepseek_v2": {"topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0},
     "dbrx": {
         "d_model": HIDDEN,
@@ -54,6 +68,8 @@ SETTINGS = {
     },
     "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
     "hunyuan_v1_moe": {"head_dim": 8},
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_intermediate_size": 40},
+    "lara_mini": {"layer_types": ["full_attention"] * 4},
     "lfm2_moe": LFM2,
     "qwen4_exp": QWEN4,
     "qwen4_exp_text": QWEN4,
@@ -86,7 +102,7 @@ def needs_choices(block):
     """Whether the block's router is one that docs/models.md leaves to the caller."""
     gate = getattr(block, "gate", None)
     return (
-        "Gemma" in type(block).__name__
+        type(block).__name__.startswith(("Gemma", "DiffusionGemma", "Kolibri"))
         or getattr(block, "is_hash", False)
         or ("AXK2" in type(block).__name__ and gate.num_group is not None)
         or getattr(gate, "norm_min", 0) > 1e-12
@@ -143,6 +159,14 @@ def test_settings_that_change_the_block_are_followed(model_type, settings, tmp_p
     check(model_type, settings, tmp_path)
 
 
+def test_gpt_oss_follows_its_limit_and_alpha(tmp_path):
+    model = tiny_model("gpt_oss", swiglu_limit=3.0, swiglu_alpha=0.5)
+    for block in moe_blocks(model).values():  # older transformers ignore these settings
+        block.experts.limit, block.experts.alpha = 3.0, 0.5
+    save(model, tmp_path)
+    assert_layers_match(model, tmp_path)
+
+
 @pytest.mark.parametrize(("model_type", "reason"), REFUSED.items())
 def test_any_other_model_is_refused_by_name(model_type, reason, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
@@ -156,7 +180,6 @@ def test_any_other_model_is_refused_by_name(model_type, reason, tmp_path):
         ("nemotron_h", {"moe_latent_size": 16}, "moe_latent_size: is set"),
         ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act: is silu"),
         ("longcat_flash", {"router_bias": True}, "router.classifier.bias is part of"),
-        ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit: is not 7"),
     ],
     ids=str,
 )

@@ -67,12 +67,20 @@ assert ids.tolist() == [[0], [1], [2]]
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_fault_waits_for_check_faults(cuda):
+def test_check_faults_raises_the_last_calls_fault(cuda):
     x = moed.unpermute(torch.ones(2, 4, device=cuda), torch.tensor([[0], [2]], device=cuda)).x
     assert x.sum(1).tolist() == [4, 0]
     with pytest.raises(ValueError, match="slot_rows: the value at flat index 1"):
         moed.check_faults()
     moed.check_faults()
+
+
+def test_a_fault_is_raised_by_the_next_call(cuda):
+    x = torch.ones(2, 4, device=cuda)
+    moed.unpermute(x, torch.tensor([[0], [2]], device=cuda))
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"slot_rows: .*by an earlier call"):
+        moed.quantize(x)
 
 
 def test_refuses_tensors_on_two_devices(cuda):

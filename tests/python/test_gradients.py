@@ -75,13 +75,12 @@ def test_route_with_replicas_and_shared_experts(leaf, device):
 @pytest.mark.parametrize("fused", [False, True])
 def test_permute_and_dispatch(weigh_input, fused, leaf):
     x, logits = leaf(TOKENS, WIDTH), leaf(TOKENS, EXPERTS)
+    options = {"weigh_input": weigh_input, "want": ["y", "row_weights"] + ["weights"] * fused}
     if fused:
-        chosen = rows = moed.dispatch(x, logits, Router(TOP_K), weigh_input=weigh_input)
+        chosen = rows = moed.dispatch(x, logits, Router(TOP_K), **options)
     else:
         chosen = moed.route(logits, Router(TOP_K))
-        rows = moed.permute(
-            x, chosen.ids, Layout(EXPERTS), weights=chosen.weights, weigh_input=weigh_input
-        )
+        rows = moed.permute(x, chosen.ids, Layout(EXPERTS), weights=chosen.weights, **options)
     top = logits.softmax(1).topk(TOP_K)
     slots = plain_moe.row_slots(top.indices)
     row_weights = top.values.flatten()[slots]
@@ -101,11 +100,20 @@ def test_permute_weighed_by_packed_choices(leaf, device):
     assert_same_with_gradients([got], [y], [x])
 
 
-def test_quantized_rows_have_no_gradient_but_their_weights_do(leaf):
+def test_quantized_rows_refuse_a_gradient_but_their_weights_have_one(leaf):
     x, logits = leaf(TOKENS, WIDTH), leaf(TOKENS, EXPERTS)
-    rows = moed.dispatch(x, logits, Router(TOP_K), quantization=Quantization())
-    assert not (rows.y.requires_grad or rows.row_scales.requires_grad)
-    assert not moed.quantize(x).y.requires_grad
+    options = {"router": Router(TOP_K), "quantization": Quantization()}
+    for name, call in [
+        ("x", lambda: moed.quantize(x)),
+        ("x", lambda: moed.dispatch(x, logits, **options)),
+        ("logits", lambda: moed.dispatch(x.detach(), logits, weigh_input=True, **options)),
+        ("x_scales", lambda: moed.dispatch(x, logits, Router(TOP_K), x_scales=leaf(TOKENS, 1))),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}: requires grad, but quantized rows"):
+            call()
+        with torch.no_grad():
+            call()
+    rows = moed.dispatch(x.detach(), logits, **options)
     top = logits.softmax(1).topk(TOP_K)
     row_weights = top.values.flatten()[plain_moe.row_slots(top.indices)]
     assert_same_with_gradients([rows.row_weights], [row_weights], [x, logits])

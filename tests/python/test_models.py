@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -38,6 +39,32 @@ def test_reads_a_config_in_any_form(repository, tmp_path):
         assert moed.load_model_config(config) == want
     assert moed.load_model_config(folder.with_name("llama4")).weigh_input
     assert "deepseek_v3" in moed.known_model_types()
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"model_type": "deepseek_v3"}, "bias"),
+        ({"model_type": "deepseek_v4"}, "forced_ids"),
+        ({"model_type": "diffusion_gemma", "num_experts": 256, "moe_k": 2}, "expert_scales"),
+    ],
+)
+def test_a_models_router_is_not_run_without_its_inputs(config, name):
+    router, logits = moed.load_model_config(config, layer=0).router, torch.zeros(1, 256)
+    with pytest.raises(ValueError, match=f"^{name}: is missing"):
+        moed.route(logits, router)
+    with pytest.raises(ValueError, match=f"^{name}: is missing"):
+        moed.dispatch(logits, logits, dataclasses.replace(router, top_k=1))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_llama4s_weights_are_applied_once(trains, device):
+    model = moed.load_model_config({"model_type": "llama4"})
+    x = torch.ones(3, 4, device=device, requires_grad=trains)
+    logits = torch.zeros(3, 16, device=device)
+    rows = moed.dispatch(x, logits, model.router, model.layout, weigh_input=model.weigh_input)
+    torch.testing.assert_close(moed.unpermute(rows.y, rows.slot_rows, rows.weights).x, x / 2)
+    assert rows.as_dict().keys().isdisjoint(["weights", "row_weights"])
 
 
 def test_takes_a_layer_where_layers_differ():

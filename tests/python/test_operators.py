@@ -68,7 +68,7 @@ CALLS = {
     ),
     "permute by a plan": by_earlier_plan,
     "unpermute": unpermute,
-    "quantize": lambda b: moed.quantize(b["x"], Quantization("int8")),
+    "quantize": lambda b: moed.quantize(b["x"].detach(), Quantization("int8")),
     "quantize transposed": lambda b: moed.quantize(b["x"], TRANSPOSED),
     "quantize per expert": lambda b: moed.quantize(
         b["x"], Quantization(scaling="per_expert"), scales=b["scales"], ids=b["ids"]

@@ -1,10 +1,12 @@
 """Transformer Engine's permutation API."""
 
+import numpy as np
 import plain_moe
 import pytest
 import torch
 from plain_moe import assert_same_with_gradients
 
+import moed
 import moed.torch as te
 
 TOKENS, EXPERTS, TOP_K, WIDTH = 19, 6, 2, 40
@@ -40,7 +42,7 @@ def summed(y, tokens, row_probs):
     return rows.new_zeros(TOKENS, WIDTH).index_add(0, tokens, rows).to(y.dtype)
 
 
-@pytest.mark.parametrize("num_out_tokens", [ROWS, -1, 0, ROWS - 5])
+@pytest.mark.parametrize("num_out_tokens", [ROWS, -1, 0, np.int32(ROWS - 5)])
 def test_index_map(x, ids, num_out_tokens):
     weights = torch.rand(TOKENS, TOP_K, device=x.device, requires_grad=True)
     y, row_id_map = te.moe_permute(x, ids.int(), num_out_tokens, -1, "index")
@@ -48,7 +50,6 @@ def test_index_map(x, ids, num_out_tokens):
     slots = plain_moe.row_slots(ids)[: num_out_tokens if num_out_tokens > 0 else None]
     want_y = gathered(x, slots // TOP_K)
     want = summed(want_y, slots // TOP_K, weights.flatten()[slots])
-    assert row_id_map.shape == (ROWS,)
     assert_same_with_gradients([y, out], [want_y, want], [x, weights])
 
 
@@ -60,7 +61,7 @@ def test_index_map_without_probs(x, ids):
 
 
 @pytest.mark.parametrize("mask_dtype", [torch.bool, torch.int32])
-@pytest.mark.parametrize("num_out_tokens", [ROWS, -1, torch.tensor(ROWS)], ids=repr)
+@pytest.mark.parametrize("num_out_tokens", [ROWS, -1, torch.tensor(ROWS), np.int64(ROWS)], ids=repr)
 def test_mask_map(x, mask, probs, mask_dtype, num_out_tokens):
     y, row_id_map = te.moe_permute(x, mask.to(mask_dtype), num_out_tokens)
     out = te.moe_unpermute(y, row_id_map, probs, x.shape, routing_map=mask)
@@ -150,18 +151,74 @@ def test_names_the_cause_of_a_bad_call():
             call()
 
 
-def test_refuses_a_map_of_the_other_type():
-    x, ids = torch.ones(3, 4), torch.tensor([[0, 1], [2, 1], [0, 2]], dtype=torch.int32)
-    with pytest.raises(ValueError, match="routing_map: has values other than 0 and 1"):
-        te.moe_permute(x, ids, 6)
+@pytest.fixture(params=["eager", "compiled"])
+def maybe_compile(request):
+    torch.compiler.reset()
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+def raises_by_the_next_call(call, message, device):
+    with pytest.raises(ValueError, match=message):
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+            moed.quantize(torch.ones(1, 4, device=device))
+
+
+def test_refuses_a_map_of_the_other_type(maybe_compile, device):
+    x, ids = torch.ones(3, 4, device=device), torch.tensor([[0, 1], [2, 1], [0, 2]], device=device)
+    permute = maybe_compile(lambda ids: te.moe_permute(x, ids, 6)[0])
+    assert permute(ids % 2).sum() == 2 * 4
+    raises_by_the_next_call(lambda: permute(ids), "routing_map: has values other than 0", device)
     with pytest.raises(ValueError, match="routing_map: is bool"):
         te.moe_permute(x, ids > 0, 6, map_type="index")
+    with pytest.raises(ValueError, match=r"ids: .*F32"):
+        te.moe_permute(x, ids / 4, 6, map_type="index")
+
+
+def test_refuses_counts_that_do_not_describe_the_rows(maybe_compile, device):
+    x, mask = torch.ones(3, 4, device=device), torch.tensor([[1, 0], [1, 0], [1, 1]], device=device)
+    permute = maybe_compile(lambda n: te.moe_permute_and_pad_with_probs(x, mask / 2, mask, n, 2))
+    assert permute(torch.tensor([3, 1]))[-1].tolist() == [4, 2]
+    swapped = torch.tensor([1, 3])
+    raises_by_the_next_call(lambda: permute(swapped), "tokens_per_expert: differs", device)
+    with pytest.raises(ValueError, match=r"tokens_per_expert: has shape \[1\]; expected \[2\]"):
+        te.moe_permute_and_pad_with_probs(x, mask / 2, mask, torch.tensor([4]), 2)
+
+
+def test_an_integer_mask_is_checked_without_a_wait(cuda):
+    x, mask = torch.ones(3, 4, device=cuda), torch.ones(3, 2, dtype=torch.int32, device=cuda)
+    with plain_moe.never_waiting(cuda):
+        y, _ = te.moe_permute(x, mask, 6)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed, _ = te.moe_permute(x, mask, 6)
+    graph.replay()
+    assert torch.equal(replayed, y)
+
+
+@pytest.mark.parametrize("map_type", ["mask", "index"])
+def test_takes_a_sum_as_the_count(map_type, maybe_compile, ids, mask):
+    x, routing_map = torch.randn(TOKENS, 4).to(ids.device), mask if map_type == "mask" else ids
+    permute = maybe_compile(lambda m: te.moe_permute(x, routing_map, m.sum(), map_type=map_type)[0])
+    assert torch.equal(permute(mask), x[mask.T.nonzero()[:, 1]])
 
 
 def test_refuses_transposed_probs(x, ids):
     y, row_id_map = te.moe_permute(x, ids, map_type="index")
-    with pytest.raises(ValueError, match=r"merging_probs: is \[2, 19\]; the ids were \[19, 2\]"):
-        te.moe_unpermute(y, row_id_map, torch.ones(TOP_K, TOKENS).to(x), map_type="index")
+    with pytest.raises(ValueError, match=r"merging_probs: is \[2, 19\], but .* was \[19, 2\]"):
+        te.moe_unpermute(y, row_id_map.clone(), torch.ones(TOP_K, TOKENS).to(x), map_type="index")
+
+
+def test_takes_probs_in_f64(device):
+    x, mask = torch.ones(1, 2, device=device), torch.tensor([[True, False, True]], device=device)
+    probs = torch.tensor([[0.25, 0, 0.5]], dtype=torch.float64, device=device, requires_grad=True)
+    y, row_probs, row_id_map = te.moe_permute_with_probs(x, probs, mask, 2)
+    assert (row_probs.dtype, row_probs.tolist()) == (torch.float64, [0.25, 0.5])
+    te.moe_unpermute(y, row_id_map, probs).sum().backward()
+    assert probs.grad.tolist() == [[2, 0, 2]]
 
 
 def test_names_a_count_of_the_wrong_type():

@@ -22,7 +22,8 @@ WITH_TWO_STACKS = {"diffusion_gemma", "qwen3_omni_moe"}
 @pytest.fixture(autouse=True)
 def leave_missing_tensors_alone(monkeypatch):
     """The tiny checkpoints lack their large tensors, which would take gigabytes to make up."""
-    for step in ("_move_missing_keys_from_meta_to_device", "_initialize_missing_keys"):
+    steps = "_move_missing_keys_from_meta_to_device", "_initialize_missing_keys", "set_use_kernels"
+    for step in steps:
         monkeypatch.setattr(transformers.PreTrainedModel, step, lambda *_: None)
 
 

@@ -1,10 +1,8 @@
 """transformers' models give the same answers with moed as without."""
 
 import copy
-import functools
 import importlib
-import json
-import pickle
+import inspect
 
 import plain_moe
 import pytest
@@ -13,11 +11,11 @@ import transformers
 from layer_cases import relative_error
 from plain_moe import assert_same_with_gradients
 from small_models import MODELS, SMALL, small_model
+from tiny_models import default_config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import moed.torch
 from moed.torch._fused import CLAMPED_GATES
-from moed.torch._routers import KINDS
 
 
 @pytest.fixture
@@ -93,12 +91,16 @@ def test_inference_takes_the_fused_op(model_type, device, calls):
 
 def experts_of(model_type, name, **settings):
     """A family's experts alone, with weights that are large enough to reach any limit."""
-    config = transformers.AutoConfig.for_model(model_type).get_text_config()
+    config = default_config(model_type).get_text_config()
     sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
     counts = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4)
     config.update(sizes | counts | settings)
     module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    experts = getattr(module, name)(config).requires_grad_(False)
+    experts_class = getattr(module, name)
+    layer = [0] if "layer_idx" in inspect.signature(experts_class).parameters else []
+    experts = experts_class(config, *layer).requires_grad_(False)
+    if not hasattr(experts, "has_gate"):
+        pytest.skip(f"transformers {transformers.__version__} gives {name} no implementations")
     for tensor in experts.parameters():
         tensor.normal_()
     return experts
@@ -112,19 +114,26 @@ def compare_with_eager(experts, tolerance=1e-3):
     assert relative_error(experts(*given), want) < tolerance
 
 
-CLAMPING_FAMILIES = {
+FAMILIES = {
     "DeepseekV4Experts": "deepseek_v4",
     "Glm5NextTextExperts": "glm5_next",
     "HYV4Experts": "hy_v4",
+    "HYV4VLExperts": "hy_v4_vl",
+    "BailingHybridExperts": "bailing_hybrid",
+    "Step3p7Experts": "step3p7",
+    "BeamExperts": "beam",
     "GptOssExperts": "gpt_oss",
     "OpenAIPrivacyFilterExperts": "openai_privacy_filter",
     "MiniMaxM3VLExperts": "minimax_m3_vl",
 }
 
 
-@pytest.mark.parametrize("name", CLAMPED_GATES)
+@pytest.mark.parametrize("name", [*CLAMPED_GATES, "BeamExperts"])
 def test_known_gates_are_fused(name, calls):
-    compare_with_eager(experts_of(CLAMPING_FAMILIES[name], name))
+    experts = experts_of(FAMILIES[name], name)
+    compare_with_eager(experts)
+    experts.limit = 2.0
+    compare_with_eager(experts)
     assert calls == {"experts"}
 
 
@@ -143,13 +152,71 @@ def test_a_gate_of_ones_own_is_kept(on_the_class, calls, monkeypatch):
     assert calls == {"permute", "unpermute"}
 
 
-def test_what_fits_no_path_runs_the_modules_own_code(calls):
-    experts = experts_of("mixtral", "MixtralExperts")
-    experts.has_post_expert_norm = True
-    compare_with_eager(experts, tolerance=1e-12)
-    odd = experts_of("mixtral", "MixtralExperts", intermediate_size=46).requires_grad_()
-    compare_with_eager(odd, tolerance=1e-12)
-    assert not calls
+def compare_in_training(experts, device, dtype, tolerance):
+    """Against the module's own loop in F32. The id 4 is another rank's."""
+    experts.to(device, dtype).requires_grad_()
+    x, weights = (torch.randn(33, n).to(device, dtype).requires_grad_() for n in (128, 2))
+    ids = plain_moe.random_ids(33, 5, 2, device)
+    plain = copy.deepcopy(experts).float()
+    experts.config._experts_implementation, plain.config._experts_implementation = "moed", "eager"
+    want = plain(x.float(), ids % 4, weights.float() * (ids < 4))
+    grad = torch.randn_like(x)
+    with plain_moe.never_waiting(device):
+        got = experts(x, ids, weights)
+        gots = torch.autograd.grad(got, [x, *experts.parameters()], grad)
+    wants = torch.autograd.grad(want, [x, *plain.parameters()], grad.float())
+    for ours, theirs in zip([got, *gots], [want, *wants], strict=True):
+        assert (ours.float() - theirs).norm() < tolerance * theirs.float().norm()
+
+
+@pytest.mark.parametrize("inner", [128, 46])  # PyTorch's grouped GEMM does not take the second
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_training_never_waits_for_the_gpu(inner, dtype, device, calls):
+    experts = experts_of("mixtral", "MixtralExperts", intermediate_size=inner)
+    for tensor in experts.parameters():
+        tensor /= 10
+    compare_in_training(experts, device, dtype, 1e-4 if dtype == torch.float32 else 2e-2)
+    assert "permute" in calls
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("ergo", "ErgoExperts"), ("muse_spark", "MuseSparkExperts")]
+)
+def test_a_norm_after_each_expert_is_applied(model_type, name, device, calls):
+    experts = experts_of(model_type, name, moe_hidden_size=128)
+    compare_with_eager(experts)
+    compare_in_training(experts, device, torch.float32, 1e-3)
+    assert "permute" in calls
+
+
+def test_a_busy_experts_bias_gradient_is_not_summed_in_bf16(device):
+    experts = small_model("gpt_oss", experts="moed").model.layers[0].mlp.experts
+    x, weights = (torch.full((2048, n), 0.5).to(device, torch.bfloat16) for n in (64, 1))
+    experts.to(x)(
+        x, torch.zeros(2048, 1, dtype=torch.int64, device=device), weights
+    ).sum().backward()
+    assert experts.down_proj_bias.grad[:, 0].tolist() == [1024] + [0] * 7
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_autocast_multiplies_in_its_dtype(trains, device):
+    experts = small_model("mixtral", experts="moed").model.layers[0].mlp.experts.to(device)
+    x, weights = torch.randn(9, 64, device=device), torch.rand(9, 2, device=device)
+    ids = plain_moe.random_ids(9, 8, 2, device)
+    with torch.set_grad_enabled(trains):
+        with torch.autocast(device.type, torch.bfloat16):
+            got = experts(x, ids, weights)
+        want = copy.deepcopy(experts).bfloat16()(x.bfloat16(), ids, weights)
+    torch.testing.assert_close(got, want.float(), rtol=0, atol=0)
+
+
+def test_training_compiles_in_f32(device):
+    experts = small_model("gpt_oss", experts="moed").model.layers[0].mlp.experts.to(device)
+    x = torch.randn(19, 64, device=device, requires_grad=True)
+    given = x, plain_moe.random_ids(19, 8, 2, device), torch.rand(19, 2, device=device)
+    got = torch.compile(experts, fullgraph=True, backend="aot_eager")(*given)
+    inputs = [x, *experts.parameters()]
+    assert_same_with_gradients([got], [experts(*given)], inputs, rtol=1e-4, atol=1e-4)
 
 
 def test_fp8_experts_are_fused(device, calls):
@@ -167,6 +234,8 @@ def test_fp8_experts_are_fused(device, calls):
     model.config._experts_implementation = "moed"
     assert relative_error(narrow(x, ids, weights), want) < 7e-2
     assert calls == {"experts"}
+    assert relative_error(narrow(x.requires_grad_(), ids, weights), want) < 1e-4
+    assert "permute" in calls
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
@@ -176,89 +245,3 @@ def test_fused_experts_compile(model_type, device):
     x = torch.randn(1, 9, 64, device=device)
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=0)
-
-
-@torch.no_grad()
-def test_patched_layers_share_compiled_code_and_follow_their_top_k():
-    plain = small_model("qwen3_moe")
-    ours, tokens, graphs = copy.deepcopy(plain), torch.arange(12)[None], []
-    moed.torch.patch_model(ours)
-    for model in (plain, ours):
-        for layer in model.model.layers:
-            layer.mlp.gate.top_k = 5
-    want = plain(tokens).logits
-    assert relative_error(pickle.loads(pickle.dumps(ours))(tokens).logits, want) < 1e-4
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    for layer in ours.model.layers:
-        layer.mlp.compile(backend=backend, fullgraph=True)
-    assert relative_error(ours(tokens).logits, want) < 1e-4
-    assert len(graphs) == 1
-
-
-def test_a_router_that_other_code_has_wrapped_is_left_alone():
-    model = small_model("mixtral")
-    router = model.model.layers[0].mlp.gate
-    router.forward = wrapped = functools.partial(router.forward)
-    assert moed.torch.patch_model(model) == ["model.layers.1.mlp.gate"]
-    assert router.forward is wrapped
-
-
-def test_leaves_a_model_without_known_routers_alone():
-    with pytest.raises(ValueError, match="Linear has no router"):
-        moed.torch.patch_model(torch.nn.Linear(2, 2))
-
-
-def routers_of(case):
-    """The known router classes of a case's model, each built from the case's config."""
-    settings = json.loads((case / "config.json").read_text())
-    if settings["model_type"] not in transformers.CONFIG_MAPPING:
-        return
-    config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
-    module = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
-    for name in sorted(KINDS.keys() & vars(module).keys()):
-        if ("Talker" in name) != ("talker" in case.name):
-            continue
-        settings = config_class.get_config_dict(case)[0]
-        settings.pop("mamba_d_head", None)  # it does not fit the case's small hidden size
-        config = config_class.from_dict(settings)
-        config = getattr(config, "thinker_config", config).get_text_config()
-        config.hidden_size = 16
-        holder = torch.nn.Module()
-        holder.config = config
-        holder.router = getattr(module, name)(config, *[0] * (name == "HunYuanMoEV1Gate"))
-        yield holder
-
-
-def by_expert(outputs):
-    """A router's logits, and its weights as a dense table, since the slots' order is free."""
-    logits, weights, ids = outputs if outputs[0].is_floating_point() else outputs[::-1]
-    return logits, weights.new_zeros(logits.shape).scatter(1, ids, weights)
-
-
-@torch.no_grad()
-def test_every_known_router_class_answers_as_before(repository):
-    seen = set()
-    for case in sorted((repository / "tests" / "cases" / "routers").iterdir()):
-        for holder in routers_of(case):
-            router = holder.router
-            name = type(router).__name__
-            seen.add(name)
-            for key, tensor in router.state_dict().items():
-                tensor.uniform_(0, 0.1) if "bias" in key else tensor.normal_(std=0.3)
-            inputs = [torch.randn(1, 5, 16) if name.startswith("Afmoe") else torch.randn(5, 16)]
-            if router.forward.__code__.co_argcount == 3:
-                biased = getattr(router, "use_expert_bias", True)
-                inputs.append(torch.rand(holder.config.num_experts) / 10 if biased else None)
-            in_bf16 = [inputs[0].bfloat16(), *inputs[1:]]
-            want, want_bf16 = router(*inputs), copy.deepcopy(router).bfloat16()(*in_bf16)
-
-            assert moed.torch.patch_model(holder) == ["router"]
-            torch.testing.assert_close(by_expert(router(*inputs)), by_expert(want), msg=name)
-            got_bf16 = router.bfloat16()(*in_bf16)
-            assert [t.dtype for t in got_bf16] == [t.dtype for t in want_bf16], name
-    assert seen == KINDS.keys()

@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 
+import pytest
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -34,6 +35,7 @@ SMALL = {
             "moe_shared_expert_intermediate_size",
             "shared_intermediate_size",
             "share_expert_dim",
+            "shared_experts_intermediate_size",
         ],
         56,
     ),
@@ -46,6 +48,7 @@ SMALL = {
 # What the default configs of some wrappers lack.
 WRAPPERS = {
     "diffusion_gemma": {"vision_config": {"num_hidden_layers": 1}},
+    "dots3_note": {name: {"adapter_out_dim": HIDDEN} for name in ("vision_config", "audio_config")},
     "qwen3_omni_moe": {
         "talker_config": {
             "spatial_merge_size": 2,
@@ -91,9 +94,15 @@ def seeded_values(name, tensor):
     return torch.randn(tensor.shape) * (0.8 if re.search("expert|moe", name) else 0.2)
 
 
+def default_config(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    return transformers.AutoConfig.for_model(model_type)
+
+
 def tiny_model(model_type, **settings):
     torch.manual_seed(zlib.crc32(model_type.encode()))
-    arguments = small_settings(transformers.AutoConfig.for_model(model_type), settings)
+    arguments = small_settings(default_config(model_type), settings)
     arguments.pop("model_type", None)
     config = transformers.AutoConfig.for_model(
         model_type, **WRAPPERS.get(model_type, {}), **arguments
@@ -121,7 +130,7 @@ def moe_blocks(model):
         for name, module in model.named_modules()
         if (found := re.search(r"(?:layers|blocks)\.(\d+)(\.\w+)?$", name))
         and hasattr(module, "experts")
-        and not re.search(r"^talker|encoder\.language_model", name)
+        and not re.search(r"^talker|vision|encoder\.language_model", name)
     }
 
 

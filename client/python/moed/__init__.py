@@ -3,12 +3,12 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
+from moed._faults import check_faults
 from moed._layers import Layer, load_layer
 from moed._models import ModelOptions, load_model_config
 from moed._native import (
     __version__,
     built_with_cuda,
-    check_faults,
     get_num_threads,
     known_model_types,
     set_num_threads,

@@ -18,6 +18,8 @@ class Framework:
     # DLPack's table of C functions, which replaces `expose` and `current_stream` and is faster.
     exchange_api: object = None
     current_stream: Callable[[int], int] | None = None
+    # PyTorch may note a negation on a view and leave the memory as it was. DLPack cannot say so.
+    is_negated: Callable[[Any], bool] | None = None
     is_grad_enabled: Callable[[], bool] | None = None
     recorders: tuple[Callable[[], object], ...] = ()
     # (shape, strides, dtype), on the CPU and on the current GPU. Quicker than `empty`.
@@ -47,7 +49,8 @@ def framework_of(tensor_type: type) -> Framework | None:
     if "torch" in sys.modules and issubclass(tensor_type, sys.modules["torch"].Tensor):
         return _torch(tensor_type)
     if "numpy" in sys.modules and issubclass(tensor_type, sys.modules["numpy"].ndarray):
-        return _numpy()
+        masked = sys.modules.get("numpy.ma")  # its memory also holds the values that it hides
+        return None if masked and issubclass(tensor_type, masked.MaskedArray) else _numpy()
     return None
 
 
@@ -78,7 +81,8 @@ def _torch(tensor_type: type) -> Framework:
         empty=torch.empty,
         zeros=torch.zeros,
         dtype=lambda name: getattr(torch, name),
-        contiguous=torch.Tensor.contiguous,
+        contiguous=lambda tensor: tensor.resolve_neg().contiguous(),
+        is_negated=torch.Tensor.is_neg,
         expose=lambda tensor: (torch._C._to_dlpack(tensor), dtype_name(tensor.dtype), True),
         exchange_api=getattr(tensor_type, "__dlpack_c_exchange_api__", None),
         current_stream=lambda device: torch.cuda.current_stream(device).cuda_stream,

@@ -43,7 +43,7 @@ def load_model_config(
     model_type, router, num_experts, weigh_input, inputs = fields
     return ModelOptions(
         model_type=model_type,
-        router=Router(**router),
+        router=Router(**router, needs=tuple(inputs)),
         layout=Layout(num_experts),
         weigh_input=weigh_input,
         inputs=tuple(inputs),

@@ -10,7 +10,7 @@ from typing import Literal
 
 from moed._call import call
 from moed._frameworks import dtype_name
-from moed._options import ExpertActivation, Layout, Quantization, Router
+from moed._options import ExpertActivation, Layout, Quantization, Router, check_router_inputs
 from moed._results import (
     Array,
     DispatchResult,
@@ -110,6 +110,7 @@ def route(
         "want": want,
         "out": out,
     }
+    check_router_inputs(arguments)
     return call("route", arguments, RouteResult)
 
 
@@ -162,7 +163,7 @@ def permute(
     """Copies the tokens `x` [T, H] to their experts' rows, and may quantize them on the way.
 
     It plans as `plan` does, or follows an earlier plan's `slot_rows` and `row_tokens`. That plan
-    has fixed the rows, so options of `layout` such as `align` then have no effect.
+    has fixed the rows, so options of `layout` such as `align` are then refused.
     """
     arguments = {
         "x": x,
@@ -184,7 +185,8 @@ def permute(
         "want": want,
         "out": out,
     }
-    return call("permute", arguments, PermuteResult)
+    result: PermuteResult[Array] = call("permute", arguments, PermuteResult)
+    return result._without_weights() if weigh_input and not want else result
 
 
 def unpermute(
@@ -277,7 +279,9 @@ def dispatch(
         "want": want,
         "out": out,
     }
-    return call("dispatch", arguments, DispatchResult)
+    check_router_inputs(arguments)
+    result: DispatchResult[Array] = call("dispatch", arguments, DispatchResult)
+    return result._without_weights() if weigh_input and not want else result
 
 
 def sort_chunks(

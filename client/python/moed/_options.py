@@ -1,7 +1,10 @@
 """The options of the ops. Fields are named as in the server's API; docs/ops.md explains each."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+Arguments = dict[str, Any]  # of one call, by name
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,19 @@ class Router:
     shared_logits: bool = False
     zero_experts: int = 0
     replica_rotation: int = 0
+    # Inputs without which a call is refused, such as "bias". No kernel reads this field.
+    needs: tuple[str, ...] = field(default=(), compare=False)
+
+
+def check_router_inputs(arguments: Mapping[str, Any]) -> None:
+    for name in getattr(arguments["router"], "needs", ()):
+        # A bias only changes which experts are chosen, so forced ids make up for it.
+        replaced = name == "bias" and arguments.get("forced_ids") is not None
+        if arguments.get(name) is None and not replaced:
+            raise ValueError(
+                f"{name}: is missing, but this model's router needs it; give the checkpoint's "
+                "tensor, or run the whole layer with moed.load_layer"
+            )
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from moed._frameworks import torch_aliaser
 
 Array = TypeVar("Array")
+_Self = TypeVar("_Self", bound="Result[Any]")
 
 
 class Result(Generic[Array]):
@@ -14,6 +15,7 @@ class Result(Generic[Array]):
 
     # The native module makes a result without `__init__`, by setting its `__dict__`.
     _given: tuple[str, ...] = ()
+    _applied: tuple[str, ...] = ()
     _tables: Mapping[str, tuple[Any, int, tuple[int, ...]]] = MappingProxyType({})
 
     def __init__(self, **outputs: Array) -> None:
@@ -30,9 +32,15 @@ class Result(Generic[Array]):
         return f"{type(self).__name__}({outputs})"
 
     def _names(self) -> list[str]:
-        if self._given:
-            return list(self._given)
-        return [name for name in {**self.__dict__, **self._tables} if not name.startswith("_")]
+        names = self._given or {**self.__dict__, **self._tables}
+        return [name for name in names if not name.startswith("_") and name not in self._applied]
+
+    def _without_weights(self: _Self) -> _Self:
+        """For rows that the weights have already multiplied, so that nothing applies them twice."""
+        self._applied = ("weights", "row_weights")
+        for name in self._applied:
+            setattr(self, name, None)
+        return self
 
     def _read_table(self, name: str) -> Any:
         # A plan's tables share one allocation, since making a tensor takes about as long as a

@@ -71,7 +71,8 @@ bool Call::ReadInputs(Fields inputs) {
     View view = CheckedView(field.name, framework, given);
     if (!view.contiguous) {
       if (Has(field.role, Role::kResident)) {
-        Raise(PyExc_ValueError, field.name, ": is not contiguous, and a call never copies weights");
+        Raise(PyExc_ValueError, field.name,
+              ": is not contiguous or is negated, and a call never copies weights");
       }
       view = CheckedView(field.name, framework, copies_.emplace_back(framework.Contiguous(given)));
     }
@@ -88,7 +89,8 @@ bool Call::ReadInputs(Fields inputs) {
 }
 
 View Call::CheckedView(const char* name, const Framework& framework, nb::handle tensor) const {
-  const View view = framework.ViewOf(name, tensor);
+  View view = framework.ViewOf(name, tensor);
+  view.contiguous = view.contiguous && !framework.IsNegated(tensor);
   if (first_ != nullptr && view.device != device_) {
     Raise(PyExc_ValueError, name, ": is on ", view.device.ToString(), ", but ", first_->name,
           " is on ", device_.ToString());
@@ -133,7 +135,7 @@ void Call::TakeGivenOutputs(nb::handle out, Fields outputs) {
     const View view = CheckedView(field.name, framework, given);
     if (!view.contiguous || !view.writable || framework.NeedsGradient(given)) {
       Raise(PyExc_ValueError, field.name, ": the tensor in `out` ",
-            !view.contiguous ? "is not contiguous"
+            !view.contiguous ? "is not contiguous or is negated"
             : !view.writable ? "is read-only"
                              : "requires a gradient");
     }

@@ -161,10 +161,7 @@ void DefineModels(nb::module_& module) {
 
 void DefineDevices(nb::module_& module) {
   module.def("built_with_cuda", BuiltWithCuda, "Whether this build has the CUDA kernels.");
-  module.def(
-      "check_faults", [] { Check(WithoutGil(TakeCudaFault)); },
-      "Waits for the GPUs that moed has used, and raises ValueError if a kernel has met a bad "
-      "value since the last check. On the CPU the op itself raises.");
+  module.def("check_faults", [] { Check(WithoutGil(TakeCudaFault)); });
   module.def("get_num_threads", CpuThreads, "How many threads share an op on the CPU.");
   module.def(
       "set_num_threads",

@@ -109,6 +109,7 @@ Framework::Framework(nb::object description)
       empty_(description_.attr("empty")),
       quick_empty_on_cpu_(description_.attr("quick_empty")[0]),
       quick_empty_on_cuda_(description_.attr("quick_empty")[1]),
+      is_negated_(description_.attr("is_negated")),
       is_grad_enabled_(description_.attr("is_grad_enabled")),
       recorders_(description_.attr("recorders")),
       overrides_ops_(nb::cast<bool>(description_.attr("overrides_ops"))) {
@@ -189,6 +190,10 @@ bool Framework::IsTraced(nb::handle tensor) const {
     if (PyObject_IsTrue(records().ptr()) != 0) return true;
   }
   return !recorders_.empty() && nb::getattr(tensor, MOED_KEY("is_meta")).is(Py_True);
+}
+
+bool Framework::IsNegated(nb::handle tensor) const {
+  return !is_negated_.is_none() && is_negated_(tensor).is(Py_True);
 }
 
 bool Framework::NeedsGradient(nb::handle tensor) const {

@@ -28,7 +28,7 @@ struct Device {
 struct View {
   Tensor tensor;
   Device device;
-  bool contiguous = true;
+  bool contiguous = true;  // and not a negated view, so that its memory holds its values in order
   bool writable = true;
 };
 
@@ -47,6 +47,7 @@ class Framework {
   CUstream_st* CurrentStream(int device) const;
 
   bool overrides_ops() const { return overrides_ops_; }
+  bool IsNegated(nb::handle tensor) const;
   bool NeedsGradient(nb::handle tensor) const;
   // Whether ops on `tensor` are being recorded, or only their shapes worked out.
   bool IsTraced(nb::handle tensor) const;
@@ -58,6 +59,7 @@ class Framework {
   nb::object empty_;
   nb::object quick_empty_on_cpu_;
   nb::object quick_empty_on_cuda_;
+  nb::object is_negated_;
   nb::object is_grad_enabled_;
   nb::tuple recorders_;
   bool overrides_ops_;

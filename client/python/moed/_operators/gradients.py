@@ -1,4 +1,4 @@
-"""Each op's gradient. The choice of experts is held fixed, and quantized rows have none."""
+"""Each op's gradient. The choice of experts is held fixed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +7,34 @@ import torch
 from torch import Tensor
 
 from moed import _native
-from moed._call import Arguments, call
-from moed._results import Result
+from moed._options import Arguments
 
 Tensors = dict[str, Tensor]
+Runner = Callable[[str, Arguments, list[str]], Tensors]  # gives an op's outputs by name
 
-INFERENCE_OPS = ("experts", "forward")
-
+_INFERENCE_OPS = ("experts", "forward")
 _DIFFERENTIABLE = frozenset(["weights", "residual_weights", "dense_weights", "row_weights"])
 _ROUTE_SAVES = ("logits", "expert_scales", "ids")
 _CHOOSING_INPUTS = ("bias", "forced_ids", "active_tokens")
+
+
+def refuse_lost_gradients(op: str, arguments: Arguments, trained: list[str]) -> None:
+    """`trained` names the inputs that require a gradient."""
+    if trained and op in _INFERENCE_OPS:
+        raise ValueError(
+            f"{trained[0]}: requires grad, but the fused experts have no gradient; call them under "
+            "torch.no_grad(), or train with permute and unpermute"
+        )
+    lost: tuple[str, ...] = ("x_scales", "scales")
+    if op == "quantize" or arguments.get("quantization") is not None:
+        weighing = ("weights", "logits", "expert_scales") if arguments.get("weigh_input") else ()
+        lost += ("x", *weighing)
+    for name in trained:
+        if name in lost:
+            raise ValueError(
+                f"{name}: requires grad, but quantized rows and their scales have no gradient; "
+                "detach it, or call this under torch.no_grad()"
+            )
 
 
 def outputs_to_save(op: str, arguments: Arguments) -> list[str]:
@@ -63,10 +81,10 @@ def save(ctx: Any, op: str, arguments: Arguments, results: Tensors) -> None:
 
 
 def backward(
-    ctx: Any, grads: dict[str, Tensor | None], needs_grad: Sequence[bool]
+    ctx: Any, grads: dict[str, Tensor | None], needs_grad: Sequence[bool], run: Runner
 ) -> list[Tensor | None]:
     """The gradient of each of the op's inputs, in their order. Autograd gives it their dtype."""
-    if ctx.op in INFERENCE_OPS:
+    if ctx.op in _INFERENCE_OPS:
         raise NotImplementedError(f"moed's {ctx.op} has no gradient")
     if ctx.op not in _FORMULAS:
         raise NotImplementedError("moed's ops have no second derivative")
@@ -76,22 +94,20 @@ def backward(
     if ctx.op == "unpermute":
         saved["rows_like"] = ctx.rows_like
     given = {name: grad for name, grad in grads.items() if grad is not None}
-    found = _FORMULAS[ctx.op](saved, given, needed) if given else {}
+    found = _FORMULAS[ctx.op](run, saved, given, needed) if given else {}
     return [found.get(name) if name in needed else None for name in inputs]
 
 
-def _run(op: str, arguments: Arguments, want: list[str]) -> Tensors:
-    if not want:
-        return {}
-    result: Result[Tensor] = call(op, {**arguments, "want": want}, Result)
-    return {name.removeprefix("grad_"): getattr(result, name) for name in want}
+def _outputs(run: Runner, op: str, arguments: Arguments, want: list[str]) -> Tensors:
+    results = run(op, arguments, want) if want else {}
+    return {name.removeprefix("grad_"): results[name] for name in want}
 
 
-def _route(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
+def _route(run: Runner, saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
     logits, router, ids = saved["logits"], saved["router"], saved["ids"]
     if "replicas" in saved:  # `ids` are physical, and the gradient needs the logical ones
         choosing = {name: saved.get(name) for name in ("logits", "router", *_CHOOSING_INPUTS)}
-        ids = _run("route", choosing, ["ids"])["ids"]
+        ids = _outputs(run, "route", choosing, ["ids"])["ids"]
     experts = logits.shape[1] - (router.shared_experts if router.shared_logits else 0)
 
     terms = [grads["weights"]] if "weights" in grads else []
@@ -105,26 +121,28 @@ def _route(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
     grad_weights = sum(terms[1:], terms[0])
 
     arguments = {**saved, "ids": ids, "grad_weights": grad_weights}
-    found = _run("route_gradient", arguments, ["grad_logits"] if "logits" in needed else [])
+    found = _outputs(
+        run, "route_gradient", arguments, ["grad_logits"] if "logits" in needed else []
+    )
     if "expert_scales" in needed:
-        found["expert_scales"] = _expert_scales(saved, ids, grad_weights)
+        found["expert_scales"] = _expert_scales(run, saved, ids, grad_weights)
     return found
 
 
-def _expert_scales(saved: Arguments, ids: Tensor, grad_weights: Tensor) -> Tensor:
+def _expert_scales(run: Runner, saved: Arguments, ids: Tensor, grad_weights: Tensor) -> Tensor:
     """A weight is linear in its expert's scale, so the derivative is the weight without it."""
     logits, router = saved["logits"], saved["router"]
     arguments = {"logits": logits, "router": router}
     if router.score != "sparse_mixer":  # which takes no forced ids, and no bias either
         arguments["forced_ids"] = ids[:, : router.top_k]
-    unscaled = _run("route", arguments, ["weights"])["weights"]
+    unscaled = _outputs(run, "route", arguments, ["weights"])["weights"]
     columns = logits.shape[1]
     terms = torch.where((ids >= 0) & (ids < columns), grad_weights * unscaled, 0)
     per_token = terms.new_zeros(logits.shape)
     return per_token.scatter_add_(1, ids.clamp(0, columns - 1).long(), terms).sum(0)
 
 
-def _permute(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
+def _permute(run: Runner, saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
     if "slot_rows" not in saved:
         raise ValueError("want: must have slot_rows for the gradient")
     grad_y, grad_row_weights = grads.get("y"), grads.get("row_weights")
@@ -137,31 +155,29 @@ def _permute(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
         want.append("grad_weights")
     if grad_y is None and grad_row_weights is not None:
         grad_y = grad_row_weights[:, None]  # stands in for the shape; its values are not read
-    return _run("permute_gradient", {**arguments, "grad_y": grad_y}, want)
+    return _outputs(run, "permute_gradient", {**arguments, "grad_y": grad_y}, want)
 
 
-def _sort_chunks(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
-    found = _permute(saved, grads, needed)
+def _sort_chunks(run: Runner, saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
+    found = _permute(run, saved, grads, needed)
     return {name: grad.squeeze(1) if name == "weights" else grad for name, grad in found.items()}
 
 
-def _dispatch(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
+def _dispatch(run: Runner, saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
     routes = not needed.isdisjoint(["logits", "expert_scales"])
-    found = _permute(saved, grads, needed | {"weights"} if routes else needed)
+    found = _permute(run, saved, grads, needed | {"weights"} if routes else needed)
     if "weights" in found:
         through_rows = found.pop("weights")
         total = through_rows + grads["weights"] if "weights" in grads else through_rows
         grads = {**grads, "weights": total}
-    return {**found, **_route(saved, grads, needed)} if routes else found
+    return {**found, **_route(run, saved, grads, needed)} if routes else found
 
 
-def _unpermute(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
+def _unpermute(run: Runner, saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
     grad_x = grads["x"]
     rows, dtype = saved["rows_like"]
     residual = saved.get("residual")
-    if residual is None:
-        needed = needed - {"residual_weights"}
-    elif residual.dtype != dtype:
+    if residual is not None and residual.dtype != dtype:
         dtype = torch.float32
     # The kernel takes one dtype. Where the call mixed them, only float32 loses nothing.
     dtype = torch.float32 if grad_x.dtype != dtype else dtype
@@ -169,10 +185,10 @@ def _unpermute(saved: Arguments, grads: Tensors, needed: set[str]) -> Tensors:
     tensors = {"grad_x": grad_x, "y": y, "residual": residual}
     cast = {name: t.to(dtype) for name, t in tensors.items() if t is not None and t.dtype != dtype}
     want = [f"grad_{name}" for name in sorted(needed)]
-    return _run("unpermute_gradient", {**saved, **tensors, **cast}, want)
+    return _outputs(run, "unpermute_gradient", {**saved, **tensors, **cast}, want)
 
 
-_FORMULAS: dict[str, Callable[[Arguments, Tensors, set[str]], Tensors]] = {
+_FORMULAS: dict[str, Callable[[Runner, Arguments, Tensors, set[str]], Tensors]] = {
     "route": _route,
     "permute": _permute,
     "sort_chunks": _sort_chunks,

@@ -15,16 +15,19 @@ import torch
 from torch import Tensor
 
 from moed import _native
-from moed._call import Arguments
+from moed._faults import raise_pending
 from moed._operators import gradients, shapes
-from moed._options import GROUPS
+from moed._options import GROUPS, Arguments
 
 _OPTIONS = {op: _native.option_types(op) for op in _native.op_names()}
 # By the name of the type in Python. Any other option is a string.
 _SCHEMA_TYPES = {"int": "SymInt", "int | None": "SymInt", "float": "float", "bool": "bool"}
 
 INPUTS = {op: tuple(_native.input_names(op)) for op in _OPTIONS}
-_GROUP_FIELDS = {name: tuple(f.name for f in fields(group)) for name, group in GROUPS.items()}
+_GROUP_FIELDS = {
+    name: {each.name: formatannotation(each.type) for each in fields(group) if each.compare}
+    for name, group in GROUPS.items()
+}
 
 
 def call_operator(op: str, arguments: Arguments, want: list[str]) -> dict[str, Tensor]:
@@ -67,13 +70,13 @@ def _schema(op: str) -> str:
     for name, kind in _OPTIONS[op].items():
         kinds = {name: kind}
         if name in GROUPS:
-            members = fields(GROUPS[name])
-            kinds = {f"{name}_{each.name}": formatannotation(each.type) for each in members}
+            kinds = {f"{name}_{field}": kind for field, kind in _GROUP_FIELDS[name].items()}
         parameters += [f"{_SCHEMA_TYPES.get(kinds[each], 'str')}? {each}" for each in kinds]
     return f"({', '.join(f'{parameter}=None' for parameter in parameters)}) -> Tensor[]"
 
 
 def _run(op: str, *flat: Any) -> list[Tensor]:
+    raise_pending()
     arguments = _arguments(op, flat)
     results = _native.run(op, arguments)
     return [results[name] for name in arguments["want"]]
@@ -94,7 +97,9 @@ def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
-    found = gradients.backward(ctx, dict(zip(ctx.returned, grads, strict=True)), needed)
+    found = gradients.backward(
+        ctx, dict(zip(ctx.returned, grads, strict=True)), needed, call_operator
+    )
     return tuple(grad for grad, _ in zip_longest(found[: len(needed)], needed))
 
 

@@ -1,7 +1,7 @@
 """Which outputs a call returns. torch.compile must know that without running native code."""
 
 from moed import _native
-from moed._call import Arguments
+from moed._options import Arguments
 
 # An op whose default outputs depend on its arguments also needs a case in _defaults.
 _ALL_DEFAULTS = {op: _native.default_output_names(op) for op in _native.op_names()}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from moed import _native
-from moed._call import Arguments
 from moed._frameworks import dtype_name
+from moed._options import Arguments
 
 # The description takes plain integers. Where the batch's size is a symbol, it is asked about an
 # empty batch, and these tables say where the symbol goes back in. Other sizes are fixed.
@@ -24,6 +24,10 @@ SYMBOLIC_OPTIONS = ("rows", "max_choices")
 
 def fake_outputs(op: str, arguments: Arguments) -> list[Tensor]:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    first, device = next((name, tensor.device) for name, tensor in tensors.items())
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name}: is on {tensor.device}, but {first} is on {device}")
     layout = arguments.get("layout")
     counts = {name: getattr(layout, name, None) for name in SYMBOLIC_OPTIONS}
     fixed_inputs = _SAME_IN_ANY_BATCH.union(_native.resident_names(op))
@@ -40,7 +44,6 @@ def fake_outputs(op: str, arguments: Arguments) -> list[Tensor]:
         concrete["layout"] = replace(layout, **emptied)
     described = _native.describe(op, concrete)
 
-    device = next(iter(tensors.values())).device
     outputs = []
     for name in arguments["want"]:
         dtype, fixed = described[name]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from moed import _native
-from moed._options import GROUPS, Layout
+from moed._options import GROUPS, Layout, check_router_inputs
 from moed._results import Result
 from moed.client import _arrays
 from moed.client._api import Message, message_type, new_request
@@ -15,8 +15,8 @@ from moed.client._buffers import RemoteTensor
 from moed.client._ops import Op
 from moed.client._servers import check_message_bytes
 
-# They save work on the rows past num_rows, which a server leaves out anyway.
-_LOCAL_ONLY = ("unused_rows", "max_choices")
+# The first two save work on the rows past num_rows, which a server leaves out anyway.
+_LOCAL_ONLY = ("unused_rows", "max_choices", "needs")
 
 _HOLD_IDS = ("ids", "forced_ids", "replicas", "expert_map")
 
@@ -83,6 +83,9 @@ class OpCall:
         self._out: Mapping[str, Any] = {}
         self._shared_gpus: set[int] = set()
 
+        if "router" in arguments:
+            check_router_inputs(arguments)
+        self._weighed = arguments.get("weigh_input") and not arguments.get("want")
         for name, value in arguments.items():
             if value is not None and name != "out" and name not in _LOCAL_ONLY:
                 self._set(name, value)
@@ -109,7 +112,8 @@ class OpCall:
             for field, tensor in response.ListFields()
             if field.message_type.name == "Tensor"
         }
-        return self._op.result_type(**outputs)
+        result = self._op.result_type(**outputs)
+        return result._without_weights() if self._weighed else result
 
     def _set(self, name: str, value: Any) -> None:
         if name in GROUPS:

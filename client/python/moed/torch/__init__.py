@@ -3,10 +3,11 @@
 Importing it defines torch.ops.moed and registers `experts_implementation="moed"`.
 """
 
-from moed import _operators as _operators
+from moed._operators import calls as _calls  # noqa: F401
 from moed._ops import route
 from moed.torch._expert_parallel import RankDispatch, combine_from_ranks, dispatch_to_ranks
-from moed.torch._experts import register_experts as _register_experts
+from moed.torch._patching import patch_model
+from moed.torch._patching import register_experts as _register_experts
 from moed.torch._permutation import (
     moe_permute,
     moe_permute_and_pad_with_probs,
@@ -16,7 +17,6 @@ from moed.torch._permutation import (
     moe_unpermute,
 )
 from moed.torch._remote import load_remote
-from moed.torch._routers import patch_model
 
 _register_experts()
 

@@ -14,6 +14,9 @@ from torch import Tensor
 from moed._ops import permute, plan, unpermute
 from moed._options import Layout
 
+_MOST_EXPERTS = 4096
+_DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+
 
 @dataclass(frozen=True)
 class _WayBack:
@@ -47,39 +50,48 @@ def dispatch_to_ranks(
 ) -> RankDispatch:
     """Sends the tokens `x` [T, H] to the ranks of their experts `ids` [T, K], and lays them out.
 
-    The ranks of `group` hold equal consecutive shares of the experts. All must call it, with any
-    T, and agree on whether `x` and `weights` need gradients. It waits for the device once.
+    The ranks of `group` hold consecutive shares of the experts. Where those cannot be equal, the
+    first ranks hold one more. All must call it, with any T. It waits for the device once.
     """
-    ranks = dist.get_world_size(group)
-    if num_experts < 1 or num_experts % ranks:
-        raise ValueError(f"num_experts: is {num_experts}; expected a multiple of the {ranks} ranks")
+    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    if num_experts < ranks:
+        raise ValueError(f"num_experts: is {num_experts}; expected at least the {ranks} ranks")
     if align < 1:
         raise ValueError(f"align: is {align}; expected at least 1")
-    local = num_experts // ranks
     # Weights are given so that they are checked before anything is sent.
     by_expert = plan(ids, Layout(num_experts), weights=weights.detach(), want=("counts",))
-    by_rank = plan(ids // local, Layout(ranks, merge_duplicates=True))
     if x.dim() != 2 or x.shape[0] != ids.shape[0]:
         raise ValueError(f"x: has shape {list(x.shape)}, but ids has {ids.shape[0]} tokens")
+    ids = ids.long()
+    share, larger = divmod(num_experts, ranks)
+    owners = torch.maximum(ids // (share + 1), (ids - larger) // share) if larger else ids // share
+    by_rank = plan(owners, Layout(ranks, merge_duplicates=True))
 
-    outgoing = torch.cat([by_rank.counts[:, None], by_expert.counts.view(ranks, local)], dim=1)
-    incoming = torch.empty_like(outgoing)
-    dist.all_to_all_single(incoming, outgoing, group=group)
-    sent_table, received_table = torch.stack([outgoing, incoming]).cpu()
-    sent, received = sent_table[:, 0].tolist(), received_table[:, 0].tolist()
-    counts = received_table[:, 1:].sum(0).tolist()
+    settings = {
+        "num_experts": num_experts,
+        "the width of x": x.shape[1],
+        "the dtype of x": _DTYPES.index(x.dtype),
+        "the width of ids": ids.shape[1],
+        "torch.is_grad_enabled()": int(torch.is_grad_enabled()),
+    }
+    needs_gradient = x.requires_grad or weights.requires_grad
+    sent, received, counts, any_needs_gradient = _exchange_sizes(
+        by_rank.counts, by_expert.counts, settings, needs_gradient, group
+    )
 
     # Ids ride with the weights, which saves a collective. Those in range are exact in float32.
     choices = torch.cat([weights.float(), ids.clamp(-1, num_experts).float()], dim=1)
     send_rows, row_tokens = by_rank.slot_rows, by_rank.row_tokens[: sum(sent)]
     packs = [permute(part, slot_rows=send_rows, row_tokens=row_tokens).y for part in (x, choices)]
-    tokens, choices = _all_to_all(packs, sent, received, group)
+    # If one rank needs these gradients, all must take part in sending them back.
+    anchor = torch.empty(0, requires_grad=any_needs_gradient)
+    tokens, choices = _all_to_all(packs, sent, received, group, [anchor])
     their_weights, their_ids = choices.chunk(2, dim=1)
 
     layout = Layout(
         num_experts,
-        first_expert=dist.get_rank(group) * local,
-        local_experts=local,
+        first_expert=rank * share + min(rank, larger),
+        local_experts=len(counts),
         align=align,
         rows=sum(count + -count % align for count in counts),
     )
@@ -105,15 +117,49 @@ def combine_from_ranks(y: Tensor, dispatch: RankDispatch) -> Tensor:
     return unpermute(returned, way.send_rows).x
 
 
+def _exchange_sizes(
+    rank_counts: Tensor,
+    expert_counts: Tensor,
+    settings: dict[str, int],
+    needs_gradient: bool,
+    group: "dist.ProcessGroup | None",
+) -> tuple[list[int], list[int], list[int], bool]:
+    """Gives `sent`, `received`, `counts` and whether any rank needs a gradient.
+
+    Every rank raises if they differ in a setting, where some would otherwise wait forever.
+    """
+    ranks = len(rank_counts)
+    share, larger = divmod(len(expert_counts), ranks)
+    header = torch.tensor([needs_gradient, *settings.values()], dtype=torch.int32, device="cpu")
+    # A row holds a rank's tokens, the header and its experts' counts. No setting changes its size.
+    start = 1 + len(header)
+    outgoing = rank_counts.new_zeros(ranks, start + _MOST_EXPERTS // ranks + 1)
+    outgoing[:, 0] = rank_counts
+    outgoing[:, 1:start] = header.to(outgoing.device, non_blocking=True)
+    first, rest = expert_counts.tensor_split([larger * (share + 1)])
+    outgoing[:larger, start : start + share + 1] = first.view(larger, share + 1)
+    outgoing[larger:, start : start + share] = rest.view(ranks - larger, share)
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=group)
+    sent, received = torch.stack([outgoing, incoming]).cpu()
+
+    for name, values in zip(settings, received[:, 2:start].T.tolist(), strict=True):
+        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
+            raise ValueError(f"group: ranks 0 and {others[0]} differ in {name}")
+    local = share + (dist.get_rank(group) < larger)
+    counts = received[:, start : start + local].sum(0).tolist()
+    return sent[:, 0].tolist(), received[:, 0].tolist(), counts, bool(received[:, 1].any())
+
+
 def _all_to_all(
     parts: list[Tensor],
     sent: list[int],
     received: list[int],
     group: "dist.ProcessGroup | None",
-    anchors: list[Tensor] | None = None,
+    anchors: list[Tensor],
 ) -> tuple[Tensor, ...]:
     exchanged: tuple[Tensor, ...] = _AllToAll.apply(  # type: ignore[no-untyped-call]
-        sent, received, group, len(parts), *parts, *(anchors or ())
+        sent, received, group, len(parts), *parts, *anchors
     )
     return exchanged
 

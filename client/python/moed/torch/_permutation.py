@@ -3,20 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from moed._frameworks import torch_recorders
+from moed._faults import require
 from moed._ops import permute, sort_chunks, unpermute
 from moed._options import Layout
 
 MapType = Literal["mask", "index"]
 
 _MOST_EXPERTS = 4096
-_NO_COUNT = "num_out_tokens: is None; expected the number of rows, or -1 for all"
 
 
 def moe_permute(
@@ -36,28 +36,24 @@ def moe_permute(
         layout = _mask_layout(routing_map, num_out_tokens)
         result = permute(inp, None, layout, mask=_as_bool(routing_map), want=("y", "slot_rows"))
         return result.y, result.slot_rows
-    if num_out_tokens is None:
-        raise TypeError(_NO_COUNT)
+    if routing_map.dtype == torch.bool:
+        raise ValueError("routing_map: is bool, but map_type='index' takes ids; use 'mask'")
     ids = routing_map[:, None] if routing_map.dim() == 1 else routing_map
-    if ids.dtype not in (torch.int32, torch.int64):
-        if ids.dtype == torch.bool:
-            raise ValueError("routing_map: is bool, but map_type='index' takes ids; use 'mask'")
-        ids = ids.to(torch.int32)
-    rows = num_out_tokens if num_out_tokens > 0 and ids.shape[0] > 0 else None
-    layout = cached_layout(_MOST_EXPERTS, rows, truncate=True)
+    rows = _count(num_out_tokens)
+    keeps_all = guard_or_false(rows <= 0) or ids.shape[0] == 0
+    if not keeps_all and torch.compiler.is_compiling():
+        torch._check(rows > 0)  # a count that only the compiled code learns cannot mean "all"
+    layout = cached_layout(_MOST_EXPERTS, None if keeps_all else rows, truncate=True)
     result = permute(inp, ids, layout, want=("y", "slot_rows"))
-    row_id_map = result.slot_rows.view(-1)
-    if not torch.compiler.is_compiling():
-        # The map is flat, as Transformer Engine's is, so it cannot tell [T, K] from [K, T].
-        row_id_map._moed_ids_shape = ids.shape  # type: ignore[attr-defined]
-    return result.y, row_id_map
+    return result.y, result.slot_rows
 
 
 def moe_permute_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`moe_permute` by a mask, also of `probs` [T, E]. Returns rows, their probs and the map."""
-    return _permute_with_probs(inp, probs, routing_map, _mask_layout(routing_map, num_out_tokens))
+    layout = _mask_layout(routing_map, num_out_tokens)
+    return _permute_with_probs(inp, probs, _as_bool(routing_map), layout)
 
 
 def moe_permute_and_pad_with_probs(
@@ -75,7 +71,12 @@ def moe_permute_and_pad_with_probs(
         raise TypeError(f"tokens_per_expert: is a {kind}; expected a PyTorch tensor")
     if align_size <= 0:
         raise ValueError(f"align_size: is {align_size}; expected at least 1")
-    counts = tokens_per_expert.long()
+    if tokens_per_expert.shape != routing_map.shape[-1:]:
+        shape, experts = list(tokens_per_expert.shape), routing_map.shape[-1]
+        raise ValueError(f"tokens_per_expert: has shape {shape}; expected [{experts}]")
+    counts, mask = tokens_per_expert.long(), _as_bool(routing_map)
+    agrees = (mask.sum(0) == counts.to(mask.device, non_blocking=mask.is_cuda)).all()
+    mask = _checked(mask, agrees, "tokens_per_expert: differs from the sums of routing_map")
     padding = -counts % align_size
     padded_counts = counts + padding
     pad_offsets = padding.cumsum(0) - padding
@@ -83,9 +84,9 @@ def moe_permute_and_pad_with_probs(
     torch._check(rows >= 0, lambda: "tokens_per_expert: has negative counts")
     layout = Layout(routing_map.shape[-1], align=align_size, rows=rows)  # type: ignore[arg-type]
     return (
-        *_permute_with_probs(inp, probs, routing_map, layout),
-        pad_offsets.to(inp.device),
-        padded_counts.to(inp.device),
+        *_permute_with_probs(inp, probs, mask, layout),
+        pad_offsets.to(inp.device, non_blocking=inp.is_cuda),
+        padded_counts.to(inp.device, non_blocking=inp.is_cuda),
     )
 
 
@@ -110,14 +111,15 @@ def moe_unpermute(
         if not torch.compiler.is_compiling():
             warnings.warn("probs is deprecated; use merging_probs", stacklevel=2)
         merging_probs = probs
-    if _is_mask(map_type):
-        slot_rows = row_id_map
-    elif merging_probs is not None:
-        slot_rows = _shaped_like(row_id_map, merging_probs)
-    elif restore_shape is not None and restore_shape[0] > 0:
-        slot_rows = row_id_map.view(restore_shape[0], -1)
-    else:
+    slot_rows = row_id_map
+    if not _is_mask(map_type) and merging_probs is None and restore_shape is None:
         slot_rows = row_id_map.view(-1, 1)
+    if merging_probs is not None and merging_probs.shape != slot_rows.shape:
+        if merging_probs.numel() or slot_rows.numel():
+            given, expected = list(merging_probs.shape), list(slot_rows.shape)
+            raise ValueError(f"merging_probs: is {given}, but routing_map was {expected}")
+        merging_probs = merging_probs.view(slot_rows.shape)
+    merging_probs = None if merging_probs is None else _narrowed(merging_probs)
     x = unpermute(inp, slot_rows, merging_probs).x
     if restore_shape is not None and tuple(restore_shape) != x.shape:
         raise ValueError(f"restore_shape: is {list(restore_shape)}; the map gives {list(x.shape)}")
@@ -133,7 +135,9 @@ def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`moe_sort_chunks_by_index`, also of `probs` [T]."""
-    result = sort_chunks(inp, split_sizes, sorted_index, probs, want=("y", "row_weights"))
+    result = sort_chunks(
+        inp, split_sizes, sorted_index, _narrowed(probs), want=("y", "row_weights")
+    )
     return result.y, result.row_weights.to(probs.dtype)
 
 
@@ -154,50 +158,58 @@ def _is_mask(map_type: str) -> bool:
     return map_type == "mask"
 
 
+@torch.library.custom_op("moed::checked", mutates_args=())
+def _checked(mask: Tensor, condition: Tensor, message: str) -> Tensor:
+    """Returns a copy of `mask`, since a compiler would drop a check that has no result."""
+    require(condition, message)
+    return mask.clone()
+
+
+_checked.register_fake(lambda mask, condition, message: torch.empty_like(mask))
+
+
 def _as_bool(routing_map: Tensor) -> Tensor:
     if routing_map.dtype == torch.bool:
         return routing_map
     mask = routing_map != 0
-    may_be_ids = not routing_map.is_floating_point()
-    if may_be_ids and _reads_freely(routing_map) and (routing_map != mask).any():
-        raise ValueError(
-            "routing_map: has values other than 0 and 1, so it is no mask; "
-            "ids need moe_permute with map_type='index'"
+    if routing_map.is_floating_point():
+        return mask
+    message = (
+        "routing_map: has values other than 0 and 1, so it is no mask; "
+        "ids need moe_permute with map_type='index'"
+    )
+    checked: Tensor = _checked(mask, (routing_map == mask).all(), message)
+    return checked
+
+
+def _narrowed(probs: Tensor) -> Tensor:
+    """Megatron's router can give F64 probabilities, and the kernels weigh in F32."""
+    return probs.float() if probs.dtype == torch.float64 else probs
+
+
+def _count(num_out_tokens: Any) -> Any:
+    """An int, or a symbol under torch.compile."""
+    if isinstance(num_out_tokens, (Tensor, np.generic, np.ndarray)):
+        num_out_tokens = num_out_tokens.item()
+    if not isinstance(num_out_tokens, (int, torch.SymInt)):
+        raise TypeError(
+            f"num_out_tokens: is {num_out_tokens!r}; expected the number of rows, or -1 for all"
         )
-    return mask
-
-
-def _reads_freely(tensor: Tensor) -> bool:
-    """Whether a look at its values neither waits for a GPU nor breaks a trace."""
-    if torch.compiler.is_compiling() or not tensor.is_cpu or type(tensor) is not Tensor:
-        return False
-    return not any(records() for records in torch_recorders())
-
-
-def _shaped_like(row_id_map: Tensor, probs: Tensor) -> Tensor:
-    shape = probs.shape
-    if not torch.compiler.is_compiling():
-        ids_shape = getattr(row_id_map, "_moed_ids_shape", shape)
-        if ids_shape != shape and row_id_map.numel() > 0:
-            raise ValueError(f"merging_probs: is {list(shape)}; the ids were {list(ids_shape)}")
-    return row_id_map.view(shape)
+    return num_out_tokens
 
 
 def _mask_layout(routing_map: Tensor, num_out_tokens: int) -> Layout:
-    if num_out_tokens is None:
-        raise TypeError(_NO_COUNT)
+    rows = _count(num_out_tokens)
     if routing_map.shape[0] == 0:
-        num_out_tokens = 0
-    elif not torch.compiler.is_compiling() and isinstance(num_out_tokens, Tensor):
-        num_out_tokens = int(num_out_tokens)
-    if guard_or_false(num_out_tokens < 0):
-        num_out_tokens = routing_map.count_nonzero().item()  # type: ignore[assignment]
-    return cached_layout(routing_map.shape[-1], num_out_tokens)
+        rows = 0
+    elif guard_or_false(rows < 0):
+        rows = routing_map.count_nonzero().item()
+    return cached_layout(routing_map.shape[-1], rows)
 
 
 def _permute_with_probs(
-    inp: Tensor, probs: Tensor, routing_map: Tensor, layout: Layout
+    inp: Tensor, probs: Tensor, mask: Tensor, layout: Layout
 ) -> tuple[Tensor, Tensor, Tensor]:
     want = ("y", "row_weights", "slot_rows")
-    result = permute(inp, None, layout, mask=_as_bool(routing_map), weights=probs, want=want)
+    result = permute(inp, None, layout, mask=mask, weights=_narrowed(probs), want=want)
     return result.y, result.row_weights.to(probs.dtype), result.slot_rows

@@ -98,19 +98,20 @@ class RemoteLlama4Block(RemoteBlock):
 # The blocks of transformers that compute just what Forward does. Granite's shared MLP is part of
 # neither, and so stays in the model.
 _CLASSES: dict[type[RemoteBlock], str] = {
-    RemoteBlock: """AfmoeSparseMoeBlock AriaTextMoELayer AXK2MoE Cohere2MoeSparseMoeBlock DbrxFFN
-        DeepseekOcr2TextMoe DeepseekV2Moe DeepseekV32MoE DeepseekV3MoE Dots1MoE
-        Ernie4_5_MoeSparseMoeBlock ExaoneMoeSparseMoEBlock FlexOlmoSparseMoeBlock
-        Glm4MoeLiteMoE Glm4MoeMoE Glm4vMoeTextMoE Glm5NextTextMoE GlmMoeDsaMoE
-        GraniteMoeHybridMoE GraniteMoeMoE GraniteMoeSharedMoE GraniteMoeSWAMoE HunYuanMoEV1Moe
-        HYV3MoE HYV4MoE JambaSparseMoeBlock KimiLinearMoE LagunaSparseMoeBlock
-        Lfm2MoeSparseMoeBlock LongcatFlashMoE MellumSparseMoeBlock MiMoV2FlashMoE
-        MiniMaxM2SparseMoeBlock MiniMaxM3VLSparseMoeBlock MiniMaxSparseMoeBlock Mistral4MoE
+    RemoteBlock: """AfmoeSparseMoeBlock AriaTextMoELayer AXK2MoE BailingHybridMoE BeamMoE
+        Cohere2MoeSparseMoeBlock DbrxFFN DeepseekOcr2TextMoe DeepseekV2Moe DeepseekV32MoE
+        DeepseekV3MoE Dots1MoE Dots3NoteTextMoE Ernie4_5_MoeSparseMoeBlock ExaoneMoeSparseMoEBlock
+        FlexOlmoSparseMoeBlock FlintSparseMoeBlock Glm4MoeLiteMoE Glm4MoeMoE Glm4vMoeTextMoE
+        Glm5NextTextMoE GlmMoeDsaMoE GraniteMoeHybridMoE GraniteMoeMoE GraniteMoeSharedMoE
+        GraniteMoeSWAMoE HunYuanMoEV1Moe HYV3MoE HYV4MoE HYV4VLMoE JambaSparseMoeBlock KimiLinearMoE
+        LagunaSparseMoeBlock LaraMiniSparseMoeBlock Lfm2MoeSparseMoeBlock LongcatFlashMoE
+        MellumSparseMoeBlock MiMoV2FlashMoE MiniCPM5MoeMoE MiniMaxM2SparseMoeBlock
+        MiniMaxM3VLSparseMoeBlock MiniMaxSparseMoeBlock Mistral4MoE MistralLarge4TextMoE
         MixtralSparseMoeBlock NemotronHMoE OlmoeSparseMoeBlock PhimoeSparseMoeBlock
         Qwen2MoeSparseMoeBlock Qwen3_5MoeSparseMoeBlock Qwen3MoeSparseMoeBlock
-        Qwen3NextSparseMoeBlock Qwen3OmniMoeThinkerTextSparseMoeBlock
-        Qwen3VLMoeTextSparseMoeBlock Qwen4ExpTextSparseMoeBlock SolarOpenMoE
-        Step3p7SparseMoeBlock""",
+        Qwen3NextSparseMoeBlock Qwen3OmniMoeThinkerTextSparseMoeBlock Qwen3VLMoeTextSparseMoeBlock
+        Qwen4ExpTextSparseMoeBlock Qwen4MoeTextSparseMoeBlock SolarOpenMoE Step3p7SparseMoeBlock
+        UnlimitedOcrTextMoe""",
     RemoteDeepseekV4Block: "DeepseekV4SparseMoeBlock",
     RemoteGptOssBlock: "GptOssMLP",
     RemoteLlama4Block: "Llama4TextMoe",
@@ -120,7 +121,8 @@ WHOLE_BLOCKS = {name: kind for kind, names in _CLASSES.items() for name in names
 
 def replace_blocks(model: Any, layers: dict[int, ServedLayer], keep_routers: bool) -> list[str]:
     """Gives the paths of the modules that were replaced."""
-    blocks = [(path, each) for path, each in model.named_modules() if "experts" in each._modules]
+    modules = ((path, each) for path, each in model.named_modules() if "vision" not in path)
+    blocks = [(path, each) for path, each in modules if "experts" in each._modules]
     indices = [_layer_index(path) for path, _ in blocks]
     if sorted(indices) != sorted(layers):
         raise ValueError(
