@@ -11,7 +11,7 @@ allowed='
   server/runtime/        server/runtime/ kernels/core/
   server/rpc/            server/rpc/ server/runtime/ server/version.h models/ kernels/ v1/
   server/                server/ models/ kernels/core/ kernels/unpermute/ v1/
-  client/python/         client/python/ models/ kernels/
+  python/                python/ models/ kernels/
   client/cpp/            client/cpp/ models/ v1/ kernels/core/ kernels/op_list.h
   client/cli/            client/ models/ v1/ kernels/core/ kernels/op_list.h
 '
@@ -23,7 +23,7 @@ includes() {
 }
 
 say "The arrows between folders"
-includes kernels models server client | awk -v allowed="$allowed" '
+includes kernels models server client python | awk -v allowed="$allowed" '
   BEGIN { rows = split(allowed, row, "\n") }
   {
     for (i = 1; i <= rows; ++i) {

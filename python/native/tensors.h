@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "moed/client/python/native/python.h"
 #include "moed/kernels/core/context.h"
 #include "moed/kernels/core/tensor.h"
+#include "moed/python/native/python.h"
 
 namespace moed::python {
 

@@ -1,4 +1,4 @@
-#include "moed/client/python/native/devices.h"
+#include "moed/python/native/devices.h"
 
 #if MOED_WITH_CUDA
 

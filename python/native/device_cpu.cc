@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "absl/strings/numbers.h"
-#include "moed/client/python/native/devices.h"
 #include "moed/kernels/core/op.h"
 #include "moed/kernels/core/thread_pool.h"
+#include "moed/python/native/devices.h"
 
 namespace moed::python {
 namespace {

@@ -1,4 +1,4 @@
-#include "moed/client/python/native/options.h"
+#include "moed/python/native/options.h"
 
 #include <structmember.h>
 
@@ -6,7 +6,7 @@
 #include <array>
 #include <charconv>
 
-#include "moed/client/python/native/tensors.h"
+#include "moed/python/native/tensors.h"
 
 namespace moed::python {
 namespace {

@@ -6,11 +6,11 @@
 
 #include <type_traits>
 
-#include "moed/client/python/native/call.h"
-#include "moed/client/python/native/checkpoint.h"
-#include "moed/client/python/native/options.h"
 #include "moed/kernels/kernels.h"
 #include "moed/models/model_options.h"
+#include "moed/python/native/call.h"
+#include "moed/python/native/checkpoint.h"
+#include "moed/python/native/options.h"
 
 namespace moed::python {
 namespace {

@@ -1,4 +1,4 @@
-#include "moed/client/python/native/checkpoint.h"
+#include "moed/python/native/checkpoint.h"
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "moed/client/python/native/devices.h"
-#include "moed/client/python/native/options.h"
-#include "moed/client/python/native/tensors.h"
 #include "moed/models/checkpoint.h"
+#include "moed/python/native/devices.h"
+#include "moed/python/native/options.h"
+#include "moed/python/native/tensors.h"
 
 namespace moed::python {
 namespace {

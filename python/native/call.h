@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "moed/client/python/native/devices.h"
-#include "moed/client/python/native/tensors.h"
 #include "moed/kernels/core/op.h"
+#include "moed/python/native/devices.h"
+#include "moed/python/native/tensors.h"
 
 namespace moed::python {
 

@@ -7,9 +7,9 @@
 #include <type_traits>
 #include <vector>
 
-#include "moed/client/python/native/python.h"
 #include "moed/kernels/core/dtype.h"
 #include "moed/kernels/core/options.h"
+#include "moed/python/native/python.h"
 
 struct PyMemberDef;
 

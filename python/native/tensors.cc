@@ -1,11 +1,11 @@
-#include "moed/client/python/native/tensors.h"
+#include "moed/python/native/tensors.h"
 
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
 #include <unordered_map>
 
-#include "moed/client/python/native/devices.h"
+#include "moed/python/native/devices.h"
 
 namespace moed::python {
 

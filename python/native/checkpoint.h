@@ -1,7 +1,7 @@
 // Binds models/checkpoint.h, for load_layer and load_remote.
 #pragma once
 
-#include "moed/client/python/native/python.h"
+#include "moed/python/native/python.h"
 
 namespace moed::python {
 

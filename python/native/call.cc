@@ -1,4 +1,4 @@
-#include "moed/client/python/native/call.h"
+#include "moed/python/native/call.h"
 
 namespace moed::python {
 namespace {
