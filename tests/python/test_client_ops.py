@@ -102,7 +102,7 @@ def test_every_argument_of_the_api_has_a_parameter(op):
 
 @pytest.mark.parametrize("options", [moed.Router, moed.Layout, moed.Quantization])
 def test_every_option_of_the_api_has_a_field(options):
-    fields = {field.name for field in dataclasses.fields(options)} - {"max_choices"}
+    fields = {field.name for field in dataclasses.fields(options)} - {"max_choices", "needs"}
     assert fields == {*_api.message_type(options.__name__).DESCRIPTOR.fields_by_name}
 
 
