@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Keeps the includes between folders pointing one way, as docs/architecture.md draws them.
+# Keeps includes and imports pointing one way, as docs/architecture.md draws them.
 source "$(dirname "$0")/../common.sh"
 
 # A file's folder, and the folders that it may include. The first row that matches decides.
@@ -42,3 +42,6 @@ for parent in kernels server/runtime; do
     sed -E "s#($parent/([^/ ]+/)?)[^ ]*#\1#g" | tsort >/dev/null ||
     die "folders of $parent/ include each other"
 done
+
+install_packages python3
+python3 scripts/python_imports.py python | tsort >/dev/null || die "Python modules import in a circle"
