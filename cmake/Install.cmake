@@ -5,6 +5,7 @@ include(GNUInstallDirs)
 include(cmake/Licenses.cmake)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/moed)
+set(doc_dir ${CMAKE_INSTALL_DATAROOTDIR}/doc)
 set(header_dir ${CMAKE_INSTALL_INCLUDEDIR}/moed)
 
 # Installs each moed_NAME as moed::NAME. A part has a file of its own, so that a user of one part
@@ -56,9 +57,10 @@ if(MOED_SERVICE)
 
   install(TARGETS moed moectl COMPONENT server)
   list(APPEND compiled_in libgrpc++ libprotobuf nlohmann-json3)
-  moed_install_licenses(server moed ${compiled_in} libfmt libspdlog prometheus-cpp)
+  moed_install_licenses(server ${doc_dir}/moed/licenses
+    ${compiled_in} libfmt libspdlog prometheus-cpp)
 endif()
-moed_install_licenses(dev libmoed-dev ${compiled_in})
+moed_install_licenses(dev ${doc_dir}/libmoed-dev/licenses ${compiled_in})
 moed_install_headers(${public_headers})
 
 configure_package_config_file(cmake/moed-config.cmake.in moed-config.cmake

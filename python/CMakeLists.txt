@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
 nanobind_add_module(moed_python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-set_target_properties(moed_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH $ORIGIN/lib)
+set_target_properties(moed_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH_USE_LINK_PATH ON)
 target_compile_definitions(moed_python PRIVATE MOED_VERSION="${PROJECT_VERSION}")
 # PyTorch brings a CUDA runtime of its own, which must not meet ours.
 target_link_options(moed_python PRIVATE LINKER:--exclude-libs,ALL)
@@ -49,9 +49,12 @@ add_dependencies(moed_python moed_descriptors)
 
 install(TARGETS moed_python LIBRARY DESTINATION moed COMPONENT python)
 install(FILES ${descriptors} DESTINATION moed/client COMPONENT python)
-cmake_path(GET Python_EXECUTABLE PARENT_PATH python_programs)
-find_program(MOED_PATCHELF patchelf HINTS ${python_programs})
-install(CODE "set(patchelf \"${MOED_PATCHELF}\")
-  set(module_name $<TARGET_FILE_NAME:moed_python>)
-  set(built_module $<TARGET_FILE:moed_python>)" COMPONENT python)
-install(SCRIPT Bundle.cmake COMPONENT python)
+
+# These cover what is compiled in, and the shared libraries that `auditwheel repair` adds.
+include(${PROJECT_SOURCE_DIR}/cmake/Licenses.cmake)
+set(licenses ${SKBUILD_METADATA_DIR}/licenses)
+moed_install_licenses(python ${licenses} libabsl libhwy nlohmann-json3)
+moed_install_license(python ${licenses} Apache-2.0 ${MOED_LICENSE_ROOT}/../common-licenses/Apache-2.0)
+moed_install_license(python ${licenses} nanobind ${NB_DIR}/../nanobind-*.dist-info/licenses/LICENSE)
+# nanobind's hash map has its licence only at the top of its source files.
+moed_install_license(python ${licenses} robin-map ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h)

@@ -28,16 +28,20 @@ install_pytorch() {
   fi
 }
 
-# Builds the package from the kernels in build/.
+# Builds a wheel from the kernels in build/, and installs it. The wheel stays in $environment-build/,
+# and works on other machines, since auditwheel copies abseil and Highway into it.
 install_moed() {
   # Compiling all of transformers to bytecode would take longer than importing the part in use.
   pip_install --no-compile -r tests/python/requirements.txt
   say "Building the Python package"
-  local name settings=(MOED_REUSE_BUILD="$PWD/build")
+  local name folder=$environment-build settings=(MOED_REUSE_BUILD="$PWD/build")
   for name in MOED_CUDA absl_DIR hwy_DIR; do
     settings+=("$name=$(sed -n "s/^$name:[A-Z]*=//p" build/CMakeCache.txt)")
   done
-  pip_install --no-build-isolation --no-deps --force-reinstall \
-    --config-settings=build-dir="$environment-build" \
+  rm -f "$folder"/*.whl
+  run_python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+    --wheel-dir="$folder" --config-settings=build-dir="$folder" \
     "${settings[@]/#/--config-settings=cmake.define.}" .
+  PATH=$environment/bin:$PATH auditwheel repair --wheel-dir="$folder" "$folder"/*.whl
+  pip_install --no-deps --force-reinstall "$folder"/*manylinux*.whl
 }
