@@ -10,7 +10,7 @@ namespace {
 
 using enum ExpertActivation;
 
-// A limit of 0 is none to the models' own code, and zeroes every value in transformers.
+// The models' own code reads a limit of 0 as no limit, while transformers clamps every value to 0.
 float ReadLimit(Settings& settings, double fallback) {
   const double limit = settings.Number({"swiglu_limit"}, fallback).value_or(0);
   if (limit <= 0) settings.Reject("swiglu_limit: is null or not positive");
@@ -48,8 +48,8 @@ void DeepseekV4(Settings& settings, BlockRules& rules) {
   }
 }
 
-// Ernie divides by max(sum, floor). Dividing by sum + floor is the same unless the sum is within a
-// few powers of ten of the floor, which at the default takes logits some 20 apart.
+// Ernie divides the weights by max(sum, floor), and Route by sum + floor. The two differ only when
+// the sum is near the floor. With the default floor, that takes logits about 20 apart.
 void Ernie(Settings& settings, BlockRules& rules) {
   constexpr double kDefaultFloor = 1e-12;
   const double floor = settings.Number({"moe_norm_min"}, kDefaultFloor).value_or(0);
@@ -123,7 +123,7 @@ void Step(Settings& settings, BlockRules& rules) {
 }
 
 void Dots3(Settings& settings, BlockRules& rules) {
-  if (rules.inner_size == 0) return;  // which has been reported
+  if (rules.inner_size == 0) return;  // reading the size has already recorded an error
   const int64_t count = rules.shared_inner_size / rules.inner_size;
   const int64_t width =
       count * settings.Count({"shared_experts_intermediate_size"}, 1536).value_or(0);

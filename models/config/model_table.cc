@@ -71,7 +71,7 @@ void DeepseekV4(Settings& settings, ModelOptions& model) {
   if (IsHashLayer(settings)) model.inputs = {"forced_ids"};
 }
 
-// An expert is a pair of keys, so only a square number of them can be reached.
+// The router finds an expert by a pair of keys, so it can reach only a square number of experts.
 void Doge(Settings& /*settings*/, ModelOptions& model) {
   const int keys = static_cast<int>(std::sqrt(model.num_experts));
   model.num_experts = keys * keys;

@@ -1,4 +1,4 @@
-"""Checks of values on a GPU, which raise at a later call so that none has to wait."""
+"""Checks values on a GPU without waiting for it. A failed check raises at a later call."""
 
 import sys
 from collections import deque

@@ -13,36 +13,19 @@ class Framework:
     zeros: Callable[..., Any]
     dtype: Callable[[str], Any]
     contiguous: Callable[[Any], Any]
-    # Gives what exports the memory through DLPack, the dtype's name, and whether it is writable.
-    expose: Callable[[Any], tuple[Any, str, bool]]
-    # DLPack's table of C functions, which replaces `expose` and `current_stream` and is faster.
+    # A framework has one of these two. The first is DLPack's table of C functions. The second gives
+    # an array that exports the memory, the dtype's name, and whether the memory is writable.
     exchange_api: object = None
-    current_stream: Callable[[int], int] | None = None
+    expose: Callable[[Any], tuple[Any, str, bool]] | None = None
     # PyTorch may note a negation on a view and leave the memory as it was. DLPack cannot say so.
     is_negated: Callable[[Any], bool] | None = None
     is_grad_enabled: Callable[[], bool] | None = None
     recorders: tuple[Callable[[], object], ...] = ()
-    # (shape, strides, dtype), on the CPU and on the current GPU. Quicker than `empty`.
-    quick_empty: tuple[Callable[..., Any] | None, Callable[..., Any] | None] = (None, None)
+    # These allocate on the CPU and on the current GPU, from a shape, strides and a dtype. They are
+    # quicker than `empty`.
+    quick_empty: tuple[Any, Any] = (None, None)
     # A subclass of torch.Tensor may give an op its own meaning, or have no memory at all.
     overrides_ops: bool = False
-
-
-# As the server's API and moectl spell them.
-_SHORT_DTYPES = {
-    "f32": "float32",
-    "f16": "float16",
-    "bf16": "bfloat16",
-    "i64": "int64",
-    "i32": "int32",
-}
-
-
-def dtype_name(dtype: object) -> str:
-    """Gives "int64" for "int64", "i64", torch.int64, numpy.int64 and numpy.dtype("int64")."""
-    if isinstance(dtype, str) and dtype in _SHORT_DTYPES:
-        return _SHORT_DTYPES[dtype]
-    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 
 def framework_of(tensor_type: type) -> Framework | None:
@@ -67,31 +50,26 @@ def torch_aliaser() -> Callable[..., Any]:
     Views share one, so autograd would take a write to any of them for a write to all.
     """
     torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        return torch.as_strided  # type: ignore[no-any-return]
-    return getattr(torch._C._dynamo.guards, "_reinterpret_tensor", torch.as_strided)  # type: ignore[no-any-return]
+    compiling = torch.compiler.is_dynamo_compiling()
+    return torch.as_strided if compiling else torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[no-any-return]
 
 
 def _torch(tensor_type: type) -> Framework:
-    import torch
-
-    # What Inductor's code allocates with. It skips the argument parser and the dispatcher.
-    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    torch = sys.modules["torch"]
+    if torch.__version__ < (2, 11):
+        raise RuntimeError(f"moed needs PyTorch 2.11 or later, but this is {torch.__version__}")
+    # Inductor's code allocates through these, which skip the argument parser and the dispatcher.
+    guards = torch._C._dynamo.guards
     return Framework(
         empty=torch.empty,
         zeros=torch.zeros,
         dtype=lambda name: getattr(torch, name),
         contiguous=lambda tensor: tensor.resolve_neg().contiguous(),
+        exchange_api=torch.Tensor.__dlpack_c_exchange_api__,
         is_negated=torch.Tensor.is_neg,
-        expose=lambda tensor: (torch._C._to_dlpack(tensor), dtype_name(tensor.dtype), True),
-        exchange_api=getattr(tensor_type, "__dlpack_c_exchange_api__", None),
-        current_stream=lambda device: torch.cuda.current_stream(device).cuda_stream,
         is_grad_enabled=torch.is_grad_enabled,
         recorders=torch_recorders(),
-        quick_empty=(
-            getattr(guards, "_empty_strided_cpu", None),
-            getattr(guards, "_empty_strided_cuda", None),
-        ),
+        quick_empty=(guards._empty_strided_cpu, guards._empty_strided_cuda),
         overrides_ops=tensor_type not in (torch.Tensor, torch.nn.Parameter),
     )
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from moed import _native
 from moed._call import call
-from moed._frameworks import dtype_name, framework_of
+from moed._frameworks import framework_of
+from moed._op_list import dtype_name
 from moed._options import ExpertOptions, Router
 from moed._results import Array, ForwardResult
 
@@ -97,7 +98,7 @@ def load_layer(path: str | os.PathLike[str], index: int, device: object = "cpu")
 
 
 def _torch_device(device: Any) -> Any:
-    """None where NumPy is to hold the weights. A bad device fails here, before the reading."""
+    """Gives None if NumPy is to hold the weights. A bad device fails before anything is read."""
     if "torch" not in sys.modules and device == "cpu":
         return None
     import torch

@@ -1,16 +1,15 @@
-"""The ops on local tensors. docs/ops.md says what each computes.
+# mypy: disable-error-code="empty-body"
+"""The signatures of the ops, which the local functions and the clients' methods share.
 
-Tensors are NumPy arrays or PyTorch tensors on one device. Outputs are of the first one's kind, or
-in `dispatch` that of `logits`. `want` names the outputs to make instead of the default ones; `out`
-gives tensors to write into.
+Tensors are NumPy arrays or PyTorch tensors on one device. Outputs are of the same kind as the first
+tensor, or in `dispatch` as `logits`. `want` names the outputs to make instead of the default ones,
+and `out` gives tensors to write into. docs/ops.md says what each op computes.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from moed._call import call
-from moed._frameworks import dtype_name
-from moed._options import ExpertActivation, Layout, Quantization, Router, check_router_inputs
+from moed._options import ExpertActivation, Layout, Quantization, Router
 from moed._results import (
     Array,
     DispatchResult,
@@ -22,10 +21,12 @@ from moed._results import (
     SortChunksResult,
     UnpermuteResult,
 )
+from moed._signatures import local_op
 
 UnusedRows = Literal["zero", "unwritten"]
 
 
+@local_op
 def experts(
     x: Array,
     ids: Array,
@@ -53,30 +54,9 @@ def experts(
     `gate_up` is [E, 2 I, H] and `down` is [E, H, I]. They are read in place, and so must be
     contiguous. `x_dtype` is x's (the default) or float32. There is no gradient.
     """
-    arguments = {
-        "x": x,
-        "ids": ids,
-        "weights": weights,
-        "gate_up": gate_up,
-        "down": down,
-        "gate_up_scales": gate_up_scales,
-        "down_scales": down_scales,
-        "gate_up_bias": gate_up_bias,
-        "down_bias": down_bias,
-        "activation": activation,
-        "limit": limit,
-        "alpha": alpha,
-        "interleaved": interleaved,
-        "transposed": transposed,
-        "weigh_input": weigh_input,
-        "first_expert": first_expert,
-        "x_dtype": None if x_dtype is None else dtype_name(x_dtype),
-        "want": want,
-        "out": out,
-    }
-    return call("experts", arguments, ExpertsResult)
 
 
+@local_op
 def route(
     logits: Array,
     router: Router,
@@ -96,24 +76,9 @@ def route(
 
     With a layout it also plans their rows. `ids_dtype` is int32 (the default) or int64.
     """
-    arguments = {
-        "logits": logits,
-        "router": router,
-        "layout": layout,
-        "bias": bias,
-        "forced_ids": forced_ids,
-        "active_tokens": active_tokens,
-        "expert_scales": expert_scales,
-        "replicas": replicas,
-        "expert_map": expert_map,
-        "ids_dtype": None if ids_dtype is None else dtype_name(ids_dtype),
-        "want": want,
-        "out": out,
-    }
-    check_router_inputs(arguments)
-    return call("route", arguments, RouteResult)
 
 
+@local_op
 def plan(
     ids: Array | None = None,
     layout: Layout | None = None,
@@ -126,19 +91,9 @@ def plan(
     out: Mapping[str, Array] | None = None,
 ) -> PlanResult[Array]:
     """Gives a row to each choice in `ids` [T, K], `packed` [T, K] or `mask` [T, E]."""
-    arguments = {
-        "ids": ids,
-        "layout": layout,
-        "packed": packed,
-        "mask": mask,
-        "weights": weights,
-        "expert_map": expert_map,
-        "want": want,
-        "out": out,
-    }
-    return call("plan", arguments, PlanResult)
 
 
+@local_op
 def permute(
     x: Array,
     ids: Array | None = None,
@@ -165,30 +120,9 @@ def permute(
     It plans as `plan` does, or follows an earlier plan's `slot_rows` and `row_tokens`. That plan
     has fixed the rows, so options of `layout` such as `align` are then refused.
     """
-    arguments = {
-        "x": x,
-        "ids": ids,
-        "layout": layout,
-        "packed": packed,
-        "mask": mask,
-        "weights": weights,
-        "expert_map": expert_map,
-        "slot_rows": slot_rows,
-        "row_tokens": row_tokens,
-        "num_rows": num_rows,
-        "x_scales": x_scales,
-        "scales": scales,
-        "quantization": quantization,
-        "weigh_input": weigh_input,
-        "transpose_scales": transpose_scales,
-        "unused_rows": unused_rows,
-        "want": want,
-        "out": out,
-    }
-    result: PermuteResult[Array] = call("permute", arguments, PermuteResult)
-    return result._without_weights() if weigh_input and not want else result
 
 
+@local_op
 def unpermute(
     y: Array,
     slot_rows: Array,
@@ -201,19 +135,9 @@ def unpermute(
     out: Mapping[str, Array] | None = None,
 ) -> UnpermuteResult[Array]:
     """Sums each token's rows of `y` [R, H] by weight. `x_dtype` is y's (the default) or float32."""
-    arguments = {
-        "y": y,
-        "slot_rows": slot_rows,
-        "weights": weights,
-        "residual": residual,
-        "residual_weights": residual_weights,
-        "x_dtype": None if x_dtype is None else dtype_name(x_dtype),
-        "want": want,
-        "out": out,
-    }
-    return call("unpermute", arguments, UnpermuteResult)
 
 
+@local_op
 def quantize(
     x: Array,
     quantization: Quantization | None = None,
@@ -224,17 +148,9 @@ def quantize(
     out: Mapping[str, Array] | None = None,
 ) -> QuantizeResult[Array]:
     """Stores `x` [T, H] in eight bits: by default FP8 E4M3, with a scale for each 128 values."""
-    arguments = {
-        "x": x,
-        "quantization": quantization,
-        "scales": scales,
-        "ids": ids,
-        "want": want,
-        "out": out,
-    }
-    return call("quantize", arguments, QuantizeResult)
 
 
+@local_op
 def dispatch(
     x: Array,
     logits: Array,
@@ -258,32 +174,9 @@ def dispatch(
     out: Mapping[str, Array] | None = None,
 ) -> DispatchResult[Array]:
     """`route` and `permute` in one call, with the same bits."""
-    arguments = {
-        "x": x,
-        "logits": logits,
-        "router": router,
-        "layout": layout,
-        "bias": bias,
-        "forced_ids": forced_ids,
-        "active_tokens": active_tokens,
-        "expert_scales": expert_scales,
-        "replicas": replicas,
-        "expert_map": expert_map,
-        "x_scales": x_scales,
-        "scales": scales,
-        "quantization": quantization,
-        "weigh_input": weigh_input,
-        "transpose_scales": transpose_scales,
-        "unused_rows": unused_rows,
-        "ids_dtype": None if ids_dtype is None else dtype_name(ids_dtype),
-        "want": want,
-        "out": out,
-    }
-    check_router_inputs(arguments)
-    result: DispatchResult[Array] = call("dispatch", arguments, DispatchResult)
-    return result._without_weights() if weigh_input and not want else result
 
 
+@local_op
 def sort_chunks(
     x: Array,
     sizes: Array,
@@ -294,12 +187,3 @@ def sort_chunks(
     out: Mapping[str, Array] | None = None,
 ) -> SortChunksResult[Array]:
     """Cuts `x` [T, H] into chunks of `sizes` rows; the i-th chunk of `y` is chunk `order[i]`."""
-    arguments = {
-        "x": x,
-        "sizes": sizes,
-        "order": order,
-        "weights": weights,
-        "want": want,
-        "out": out,
-    }
-    return call("sort_chunks", arguments, SortChunksResult)

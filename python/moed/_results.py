@@ -36,7 +36,7 @@ class Result(Generic[Array]):
         return [name for name in names if not name.startswith("_") and name not in self._applied]
 
     def _without_weights(self: _Self) -> _Self:
-        """For rows that the weights have already multiplied, so that nothing applies them twice."""
+        """Hides weights that have already multiplied the rows, so nobody applies them twice."""
         self._applied = ("weights", "row_weights")
         for name in self._applied:
             setattr(self, name, None)
@@ -64,7 +64,7 @@ class Result(Generic[Array]):
 
 
 class PlanResult(Result[Array]):
-    """The first seven come by default. All are int32 but `token_ranks`."""
+    """The outputs up to `row_experts` are made by default. All but `token_ranks` are int32."""
 
     counts: Array  # [L]
     offsets: Array  # [L + 1]
@@ -84,7 +84,7 @@ class PlanResult(Result[Array]):
 
 
 class RouteResult(PlanResult[Array]):
-    """The first three come by default, and the plan with a layout."""
+    """The outputs up to `residual_weights` are made by default. A layout adds the plan."""
 
     ids: Array  # [T, K]
     weights: Array  # [T, K] float32

@@ -39,19 +39,6 @@ size_t IndexOfOutput(const char* argument, nb::handle name, Fields outputs) {
         " is not an output of this call, which has ", available);
 }
 
-void RefuseOverlap(const char* name, const Tensor& output, Fields others) {
-  const auto begin = reinterpret_cast<uintptr_t>(output.data);
-  for (const Field& field : others.list) {
-    const Tensor& other = field.In(others.values);
-    if (&other == &output || other.data == nullptr) continue;
-    const auto other_begin = reinterpret_cast<uintptr_t>(other.data);
-    if (std::max(begin, other_begin) <
-        std::min(begin + output.bytes(), other_begin + other.bytes())) {
-      Raise(PyExc_ValueError, name, ": the tensor in `out` shares memory with ", field.name);
-    }
-  }
-}
-
 }  // namespace
 
 bool Call::ReadInputs(Fields inputs) {
@@ -128,6 +115,7 @@ void Call::TakeGivenOutputs(nb::handle out, Fields outputs) {
     Raise(PyExc_TypeError, "out: is a ", TypeOf(out), "; expected a dict from names to tensors");
   }
   if (PyDict_Update(results_.ptr(), out.ptr()) != 0) throw nb::python_error();
+  internal::MemoryCheck memory;
   for (const auto [key, given] : results_) {
     const size_t index = IndexOfOutput("out", key, outputs);
     const Field& field = outputs.list[index];
@@ -141,12 +129,15 @@ void Call::TakeGivenOutputs(nb::handle out, Fields outputs) {
     }
     Tensor& tensor = field.In(outputs.values);
     Check(internal::CheckOutput(field.name, view.tensor, tensor));
-    Check(internal::CheckPointer(field.name, view.tensor));
     tensor = view.tensor;
-    RefuseOverlap(field.name, tensor, inputs_);
-    RefuseOverlap(field.name, tensor, outputs);
+    memory.Add(field.name, tensor, /*written=*/true);
     given_[index] = true;
   }
+  for (const Field& field : inputs_.list) {
+    const Tensor& input = field.In(inputs_.values);
+    if (input) memory.Add(field.name, input, /*written=*/false);
+  }
+  Check(memory.status());
 }
 
 nb::object Call::Allocate(Tensor& tensor, bool zeroed) {

@@ -33,8 +33,9 @@ struct Fields {
 enum class Mode : uint8_t {
   kDescribe,  // an input is a pair of a dtype's name and a shape, and so is an output
   kRun,       // each output is a tensor with memory of its own
-  // Declines a call that PyTorch must see. Without `want`, a plan's tables share one block:
-  // "_tables" maps each name to the block, the table's first element and its shape.
+  // Like kRun, but declines a call that must go through PyTorch's dispatcher. Without `want`, a
+  // plan's tables share one block, and the output "_tables" gives each table's block, offset and
+  // shape.
   kTryRun,
 };
 

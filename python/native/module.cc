@@ -52,7 +52,7 @@ nb::object Invoke(nb::handle arguments, Mode mode) {
   const Fields output_fields{FieldList<typename Op::Outputs>(), &outputs};
   call.SelectOutputs(output_fields);
   if (mode == Mode::kDescribe) return call.results();
-  // Call has made the checks of Run<Op>, which would describe the op twice more.
+  // Run<Op> would describe the op again, and `call` has already made all of its checks.
   internal::Launcher measure;
   Op::Enqueue(options, inputs, outputs, measure);
   call.AllocateOutputs(output_fields, measure.used());
@@ -105,34 +105,35 @@ nb::tuple ModelTuple(absl::StatusOr<ModelOptions> result) {
                         model.weigh_input, model.inputs);
 }
 
-nb::list FieldNames(std::span<const Field> fields, bool (*matches)(Role)) {
+nb::list Names(std::span<const Field> fields, Role role = {}, bool has_role = true) {
   nb::list names;
   for (const Field& field : fields) {
-    if (matches(field.role)) names.append(field.key);
+    if (Has(field.role, role) == has_role) names.append(field.key);
   }
   return names;
+}
+
+// For each op, the fields of moed._op_list.OpFields.
+nb::dict ListOps() {
+  nb::dict ops;
+  for (const BoundOp& op : kOps) {
+    const nb::dict fields;
+    fields["inputs"] = Names(op.inputs());
+    fields["indices"] = Names(op.inputs(), Role::kIndices);
+    fields["resident"] = Names(op.inputs(), Role::kResident);
+    fields["default_outputs"] = Names(op.outputs(), Role::kOnRequest, /*has_role=*/false);
+    fields["added_to"] = Names(op.outputs(), Role::kAddedTo);
+    fields["options"] = op.options();
+    ops[nb::cast(op.name)] = fields;
+  }
+  return ops;
 }
 
 void DefineOps(nb::module_& module) {
   module.def("run", InvokeByName<Mode::kRun>);
   module.def("try_run", TryRun);
   module.def("describe", InvokeByName<Mode::kDescribe>);
-  module.def("op_names", [] {
-    nb::list names;
-    for (const BoundOp& op : kOps) names.append(op.name);
-    return names;
-  });
-  module.def("option_types", [](std::string_view op) { return OpNamed(op).options(); });
-  module.def("input_names", [](std::string_view op) {
-    return FieldNames(OpNamed(op).inputs(), [](Role) { return true; });
-  });
-  module.def("resident_names", [](std::string_view op) {
-    return FieldNames(OpNamed(op).inputs(), [](Role role) { return Has(role, Role::kResident); });
-  });
-  module.def("default_output_names", [](std::string_view op) {
-    return FieldNames(OpNamed(op).outputs(),
-                      [](Role role) { return !Has(role, Role::kOnRequest); });
-  });
+  module.def("ops", ListOps);
   module.def("dtypes", [] {
     nb::list rows;
     for (const DTypeInfo& info : kOpDTypes) {

@@ -21,9 +21,9 @@ struct OptionPath {
   const char* name;
 };
 
-// Finds one option in a call's arguments or in a group's object. Where that has slots, as the
-// package's dataclasses do, the slot is remembered, since looking up a Router's sixteen names took
-// a tenth of a call.
+// Finds one option in a call's arguments or in a group's object. The package's dataclasses have
+// slots, and the key remembers its slot: looking up a Router's options by name took a tenth of a
+// call's time.
 class OptionKey {
  public:
   explicit OptionKey(const char* name) : key_(PyUnicode_InternFromString(name)) {}
@@ -65,7 +65,7 @@ void Read(OptionPath path, nb::handle value, Enum& option) {
 
 template <OptionGroup Group>
 void Read(OptionPath path, nb::handle value, Group& group) {
-  // A str has a `format` too, so an error about a quantization would be about that method.
+  // A string is refused first, or its method `format` would be read as Quantization's option.
   if (nb::isinstance<nb::str>(value)) RefuseGroup(path, value, Group::kName);
   OptionKey* key = KeysOf<Group>();
   VisitOptions(group, [&]<class T>(const char* name, T& member, Scope) {
@@ -86,7 +86,7 @@ void ReadOptions(nb::handle arguments, Options& options) {
   });
 }
 
-// For each option, the name of its type in Python: int, float, bool, str or a group's class.
+// For each option, the name of its type in Python: int, float, bool, str, dtype or a class.
 template <class Options>
 nb::dict OptionTypes() {
   const nb::dict types;
@@ -95,6 +95,8 @@ nb::dict OptionTypes() {
     using T = std::remove_reference_t<decltype(internal::Present(member))>;
     if constexpr (OptionGroup<T>) {
       types[name] = nb::str(T::kName.data(), T::kName.size());
+    } else if constexpr (std::is_same_v<T, DType>) {
+      types[name] = "dtype";
     } else if constexpr (std::is_enum_v<T>) {
       types[name] = "str";
     } else {

@@ -113,11 +113,13 @@ Framework::Framework(nb::object description)
       is_grad_enabled_(description_.attr("is_grad_enabled")),
       recorders_(description_.attr("recorders")),
       overrides_ops_(nb::cast<bool>(description_.attr("overrides_ops"))) {
-  constexpr const char* kCapsuleName = "dlpack_exchange_api";
   const nb::object capsule = description_.attr("exchange_api");
-  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return;
-  const auto* api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
-  if (api->major_version == 1 && api->tensor_from_object != nullptr) exchange_ = api;
+  if (capsule.is_none()) return;
+  exchange_ = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (exchange_ == nullptr) throw nb::python_error();
+  if (exchange_->major_version != 1) {
+    Raise(PyExc_RuntimeError, "PyTorch has DLPack ", exchange_->major_version, "; expected 1");
+  }
 }
 
 View Framework::ViewOf(const char* field, nb::handle tensor) const {
@@ -176,10 +178,7 @@ nb::object Framework::Allocate(DType dtype, const Shape& shape, nb::handle neigh
 
 CUstream_st* Framework::CurrentStream(int device) const {
   void* stream = nullptr;
-  if (exchange_ == nullptr) {
-    stream =
-        reinterpret_cast<void*>(nb::cast<uintptr_t>(description_.attr("current_stream")(device)));
-  } else if (exchange_->current_stream(nb::device::cuda::value, device, &stream) != 0) {
+  if (exchange_->current_stream(nb::device::cuda::value, device, &stream) != 0) {
     throw nb::python_error();
   }
   return static_cast<CUstream_st*>(stream);

@@ -44,6 +44,7 @@ class Framework {
   // A new tensor beside `neighbour`, which is on `device`.
   nb::object Allocate(DType dtype, const Shape& shape, nb::handle neighbour, Device device,
                       bool zeroed) const;
+  // Only for a framework that has tensors on a GPU.
   CUstream_st* CurrentStream(int device) const;
 
   bool overrides_ops() const { return overrides_ops_; }

@@ -1,12 +1,14 @@
-"""Streams, graphs and faults on a GPU."""
+"""Streams, graphs and faults on a GPU. Tests that take `device`, in any file, run there too."""
 
 import subprocess
 import sys
 
+import plain_moe
 import pytest
 import torch
+from small_models import small_model
 
-import moed
+import moed.torch
 from moed import Layout, Quantization, Router
 
 
@@ -81,6 +83,46 @@ def test_a_fault_is_raised_by_the_next_call(cuda):
     torch.cuda.synchronize()
     with pytest.raises(ValueError, match=r"slot_rows: .*by an earlier call"):
         moed.quantize(x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_with_too_few_rows_is_raised_once_by_the_next_call(compiled, cuda):
+    x, mask = torch.ones(3, 4, device=cuda), torch.ones(3, 2, dtype=torch.bool, device=cuda)
+    quantize = torch.compile(moed.quantize, backend="aot_eager") if compiled else moed.quantize
+    quantize(x, Quantization(scaling="per_row"))
+    moed.torch.moe_permute(x, mask, 4)
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match="by an earlier call"):
+        quantize(x, Quantization(scaling="per_row"))
+    moed.check_faults()
+
+
+def test_converted_inputs_need_no_wait(cuda):
+    logits = torch.tensor([[0.0, -3, -1, -2]], device=cuda, requires_grad=True)
+    ids, load = torch.tensor([[1, 2]], device=cuda), torch.ones(4, dtype=torch.int64, device=cuda)
+    with plain_moe.never_waiting(cuda):
+        chosen = moed.route(
+            logits._neg_view(), Router(2), forced_ids=ids.byte(), out={"expert_load": load}
+        )
+    torch.testing.assert_close(chosen.weights, (-logits).softmax(1).gather(1, ids))
+    assert load.tolist() == [1, 2, 2, 1]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_a_patched_block_never_waits(dtype, autocast, cuda):
+    model = small_model("qwen3_moe").eval().to(cuda, dtype)
+    moed.torch.patch_model(model)
+    block, x = model.model.layers[0].mlp, torch.randn(1, 9, 64, device=cuda, dtype=dtype)
+    graph = torch.cuda.CUDAGraph()
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast, cache_enabled=False):
+        block(x)
+        with torch.cuda.graph(graph):  # a capture fails on any wait, also on one in native code
+            got = block(x)
+        x.normal_()
+        graph.replay()
+        assert torch.equal(got, block(x))
 
 
 def test_refuses_tensors_on_two_devices(cuda):

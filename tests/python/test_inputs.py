@@ -65,6 +65,11 @@ def test_takes_narrow_ids_and_counts_from_numpy(dtype):
     assert moed.plan(np.array([[1], [0]], dtype), layout).slot_rows.tolist() == [[2], [0]]
 
 
+def test_narrow_integers_are_not_read_as_packed_choices():
+    with pytest.raises(ValueError, match=r"^packed: "):
+        moed.plan(packed=np.ones((2, 1), np.int16), layout=Layout(2))
+
+
 def test_moves_fp4_rows_with_their_byte_scales(device):
     x = torch.arange(32, dtype=torch.uint8, device=device).view(2, 16)
     scales, y = torch.tensor([[120], [130]]).to(x), torch.zeros_like(x)

@@ -1,6 +1,8 @@
 """The binding: every option, input and output reaches the kernels, in both frameworks."""
 
 import dataclasses
+import importlib.metadata
+import inspect
 import json
 import multiprocessing
 import pickle
@@ -19,6 +21,7 @@ from torch.autograd import forward_ad
 
 import moed
 from moed import Layout, Quantization, Router
+from moed._op_list import OPS
 
 FAULT_CASES = json.loads((Path(__file__).parents[1] / "cases" / "faults.json").read_text())
 DTYPES = {
@@ -116,6 +119,14 @@ def test_every_option_is_read(group):
         bad = dataclasses.replace(options[name], **{field.name: [1]})
         with pytest.raises(TypeError, match=rf"^{name}\.{field.name}: is \[1\]; expected"):
             moed.dispatch(x, logits, **{**options, name: bad})
+
+
+@pytest.mark.parametrize("op", sorted(OPS.keys() & set(moed.__all__)))
+def test_a_signature_has_every_input_and_option_of_its_op(op):
+    parameters = inspect.signature(getattr(moed, op)).parameters
+    assert parameters.keys() == {*OPS[op].inputs, *OPS[op].options, "want", "out"}
+    with pytest.raises(TypeError, match=rf"{op}\(\) got an unexpected keyword argument 'wnat'"):
+        getattr(moed, op)(wnat=["x"])
 
 
 def test_any_object_with_the_fields_gives_options():
@@ -292,7 +303,7 @@ READ_ONLY = np.frombuffer(bytes(12), np.int32).reshape(3, 1)
         ({"out": {"weights": torch.zeros(2, 1)}}, ValueError, r"weights: is F32 \[2, 1\]; exp"),
         ({"out": {"weights": torch.zeros(3, 2)[:, :1]}}, ValueError, "is not contiguous"),
         ({"out": {"ids": READ_ONLY}}, ValueError, "is read-only"),
-        ({"out": {"dense_weights": LOGITS}}, ValueError, "shares memory with logits"),
+        ({"out": {"dense_weights": LOGITS}}, ValueError, "overlaps the input logits"),
         ({"out": {"weights": torch.zeros(3, 1).requires_grad_()}}, ValueError, "a gradient"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -354,7 +365,16 @@ assert moed.route(numpy.eye(3, dtype="f"), moed.Router(1)).ids.tolist() == [[0],
 assert not {"torch", "grpc"} & sys.modules.keys()
 for line in open("/proc/self/maps"):
     if any(name in line for name in ("libabsl", "libhwy", "libtorch", "libgrpc", "libcudart")):
-        assert "/moed/lib/" in line, line
+        assert "/moed.libs/" in line, line
 import torch
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_wheel_carries_the_licences_of_what_it_holds():
+    files = importlib.metadata.files("moed")
+    texts = {file.stem: file.read_text() for file in files if "licenses" in file.parts}
+    holders = {"libabsl": "Google", "libhwy": "Google", "nlohmann-json3": "Niels Lohmann"}
+    holders |= {"nanobind": "Wenzel Jakob", "robin-map": "Thibaut", "Apache-2.0": "APPENDIX"}
+    for name, words in (holders | ({"cuda": "NVIDIA"} if moed.built_with_cuda() else {})).items():
+        assert words in texts[name], name

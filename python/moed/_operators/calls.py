@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moed import _native
 from moed._frameworks import torch_recorders
+from moed._op_list import OPS
 from moed._operators import gradients, library, outputs
 from moed._options import Arguments
 from moed._results import Result
@@ -16,7 +17,7 @@ _RECORDERS = torch_recorders()
 
 
 def call_in_torch(op: str, arguments: Arguments) -> dict[str, Tensor]:
-    inputs = {name: arguments.get(name) for name in library.INPUTS[op]}
+    inputs = {name: arguments.get(name) for name in OPS[op].inputs}
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     out = arguments.get("out") or {}
     for name, tensor in (*given.items(), *out.items()):
@@ -41,7 +42,7 @@ def call_in_torch(op: str, arguments: Arguments) -> dict[str, Tensor]:
         results, plain = {}, {**arguments, "out": None, "want": made}
         _Differentiated.apply(op, plain, results, *inputs.values())  # type: ignore[no-untyped-call]
     for name, target in out.items():
-        results[name] = _write(name, results[name], target)
+        results[name] = _write(op, name, results[name], target)
     return {name: results[name] for name in names}
 
 
@@ -60,7 +61,7 @@ def _run_on_every_rank(op: str, arguments: Arguments, dtensors: Arguments) -> di
     return {name: type(first).from_local(t, first.device_mesh) for name, t in results.items()}
 
 
-def _write(name: str, result: Tensor, target: Tensor) -> Tensor:
+def _write(op: str, name: str, result: Tensor, target: Tensor) -> Tensor:
     if result.requires_grad:
         raise ValueError(f"out: cannot go with gradients, and {name} has one")
     if (target.dtype, target.shape, target.device) != (result.dtype, result.shape, result.device):
@@ -70,7 +71,7 @@ def _write(name: str, result: Tensor, target: Tensor) -> Tensor:
         )
     if hasattr(result, "full_tensor") and not hasattr(target, "full_tensor"):
         result = result.full_tensor()
-    return target.add_(result) if name == "expert_load" else target.copy_(result)
+    return target.add_(result) if name in OPS[op].added_to else target.copy_(result)
 
 
 def _run_in_backward(op: str, arguments: Arguments, want: list[str]) -> dict[str, Tensor]:

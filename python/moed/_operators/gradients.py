@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moed import _native
+from moed._op_list import OPS
 from moed._options import Arguments
 
 Tensors = dict[str, Tensor]
 Runner = Callable[[str, Arguments, list[str]], Tensors]  # gives an op's outputs by name
 
-_INFERENCE_OPS = ("experts", "forward")
 _DIFFERENTIABLE = frozenset(["weights", "residual_weights", "dense_weights", "row_weights"])
 _ROUTE_SAVES = ("logits", "expert_scales", "ids")
 _CHOOSING_INPUTS = ("bias", "forced_ids", "active_tokens")
@@ -20,9 +19,9 @@ _CHOOSING_INPUTS = ("bias", "forced_ids", "active_tokens")
 
 def refuse_lost_gradients(op: str, arguments: Arguments, trained: list[str]) -> None:
     """`trained` names the inputs that require a gradient."""
-    if trained and op in _INFERENCE_OPS:
+    if trained and op not in (*_FORMULAS, "quantize") and not op.endswith("_gradient"):
         raise ValueError(
-            f"{trained[0]}: requires grad, but the fused experts have no gradient; call them under "
+            f"{trained[0]}: requires grad, but moed's {op} has no gradient; call it under "
             "torch.no_grad(), or train with permute and unpermute"
         )
     lost: tuple[str, ...] = ("x_scales", "scales")
@@ -48,7 +47,7 @@ def outputs_to_save(op: str, arguments: Arguments) -> list[str]:
 
 
 def differentiable_outputs(op: str, arguments: Arguments, results: Tensors) -> list[str]:
-    """A gradient op's outputs count, so that a second derivative fails instead of being zero."""
+    """Includes a gradient op's outputs, so that a second derivative raises and is not zero."""
     if op == "quantize":
         return []
     rows = () if arguments.get("quantization") is not None else ("x", "y")
@@ -84,11 +83,11 @@ def backward(
     ctx: Any, grads: dict[str, Tensor | None], needs_grad: Sequence[bool], run: Runner
 ) -> list[Tensor | None]:
     """The gradient of each of the op's inputs, in their order. Autograd gives it their dtype."""
-    if ctx.op in _INFERENCE_OPS:
-        raise NotImplementedError(f"moed's {ctx.op} has no gradient")
-    if ctx.op not in _FORMULAS:
+    if ctx.op.endswith("_gradient"):
         raise NotImplementedError("moed's ops have no second derivative")
-    inputs = _native.input_names(ctx.op)
+    if ctx.op not in _FORMULAS:
+        raise NotImplementedError(f"moed's {ctx.op} has no gradient")
+    inputs = OPS[ctx.op].inputs
     needed = {name for name, needs in zip(inputs, needs_grad, strict=False) if needs}
     saved = {**ctx.options, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))}
     if ctx.op == "unpermute":

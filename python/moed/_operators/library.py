@@ -16,14 +16,12 @@ from torch import Tensor
 
 from moed import _native
 from moed._faults import raise_pending
+from moed._op_list import OPS
 from moed._operators import gradients, shapes
 from moed._options import GROUPS, Arguments
 
-_OPTIONS = {op: _native.option_types(op) for op in _native.op_names()}
 # By the name of the type in Python. Any other option is a string.
 _SCHEMA_TYPES = {"int": "SymInt", "int | None": "SymInt", "float": "float", "bool": "bool"}
-
-INPUTS = {op: tuple(_native.input_names(op)) for op in _OPTIONS}
 _GROUP_FIELDS = {
     name: {each.name: formatannotation(each.type) for each in fields(group) if each.compare}
     for name, group in GROUPS.items()
@@ -31,8 +29,8 @@ _GROUP_FIELDS = {
 
 
 def call_operator(op: str, arguments: Arguments, want: list[str]) -> dict[str, Tensor]:
-    flat = [arguments.get(name) for name in INPUTS[op]] + [",".join(want)]
-    for name in _OPTIONS[op]:
+    flat = [arguments.get(name) for name in OPS[op].inputs] + [",".join(want)]
+    for name in OPS[op].options:
         option = arguments.get(name)
         if name not in GROUPS:
             flat.append(option)
@@ -48,9 +46,9 @@ def call_operator(op: str, arguments: Arguments, want: list[str]) -> dict[str, T
 def _arguments(op: str, flat: tuple[Any, ...]) -> Arguments:
     """Undoes call_operator. The dispatcher leaves out trailing defaults."""
     values = iter(flat)
-    arguments = {name: next(values, None) for name in INPUTS[op]}
+    arguments = {name: next(values, None) for name in OPS[op].inputs}
     arguments["want"] = (next(values, None) or "").split(",")
-    for name in _OPTIONS[op]:
+    for name in OPS[op].options:
         if name in GROUPS:
             pairs = zip(_GROUP_FIELDS[name], values, strict=False)
             given = {field: _fixed(field, value) for field, value in pairs if value is not None}
@@ -66,8 +64,8 @@ def _fixed(field: str, value: Any) -> Any:
 
 
 def _schema(op: str) -> str:
-    parameters = [f"Tensor? {name}" for name in INPUTS[op]] + ["str? want"]
-    for name, kind in _OPTIONS[op].items():
+    parameters = [f"Tensor? {name}" for name in OPS[op].inputs] + ["str? want"]
+    for name, kind in OPS[op].options.items():
         kinds = {name: kind}
         if name in GROUPS:
             kinds = {f"{name}_{field}": kind for field, kind in _GROUP_FIELDS[name].items()}
@@ -111,5 +109,5 @@ def _define(op: str) -> None:
     torch.library.register_autograd(name, _backward, setup_context=partial(_save, op))
 
 
-for _op in _OPTIONS:
+for _op in OPS:
     _define(_op)

@@ -1,11 +1,9 @@
 """Which outputs a call returns. torch.compile must know that without running native code."""
 
-from moed import _native
+from moed._op_list import OPS
 from moed._options import Arguments
 
-# An op whose default outputs depend on its arguments also needs a case in _defaults.
-_ALL_DEFAULTS = {op: _native.default_output_names(op) for op in _native.op_names()}
-_PLAN = _ALL_DEFAULTS["plan"]
+_PLAN = OPS["plan"].default_outputs
 
 
 def selected(op: str, arguments: Arguments) -> list[str]:
@@ -16,6 +14,7 @@ def selected(op: str, arguments: Arguments) -> list[str]:
 
 
 def _defaults(op: str, arguments: Arguments) -> list[str]:
+    """Only an op whose default outputs depend on its arguments needs a case here."""
     given = [name for name, value in arguments.items() if value is not None]
     if op == "route":
         return _choices(arguments) + (_PLAN if "layout" in given else [])
@@ -28,7 +27,7 @@ def _defaults(op: str, arguments: Arguments) -> list[str]:
         return ["y"] if "scales" in given else ["y", "scales"]
     if op == "sort_chunks":
         return [*_rows(given, weighted="weights" in given), "slot_rows"]
-    return list(_ALL_DEFAULTS[op])
+    return list(OPS[op].default_outputs)
 
 
 def _choices(arguments: Arguments) -> list[str]:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from moed import _native
-from moed._frameworks import dtype_name
+from moed._op_list import OPS, dtype_name
 from moed._options import Arguments
 
-# The description takes plain integers. Where the batch's size is a symbol, it is asked about an
-# empty batch, and these tables say where the symbol goes back in. Other sizes are fixed.
+# An op's Describe takes only plain integers. When the batch's size is a symbol, Describe is given
+# an empty batch, and these tables say which of the outputs' sizes depend on the symbol.
 _SAME_IN_ANY_BATCH = {
     *("bias", "active_tokens", "expert_scales", "replicas", "expert_map", "scales", "sizes"),
     *("order", "counts", "offsets", "num_rows", "num_dropped", "ends", "num_tiles"),
@@ -30,7 +30,7 @@ def fake_outputs(op: str, arguments: Arguments) -> list[Tensor]:
             raise ValueError(f"{name}: is on {tensor.device}, but {first} is on {device}")
     layout = arguments.get("layout")
     counts = {name: getattr(layout, name, None) for name in SYMBOLIC_OPTIONS}
-    fixed_inputs = _SAME_IN_ANY_BATCH.union(_native.resident_names(op))
+    fixed_inputs = _SAME_IN_ANY_BATCH.union(OPS[op].resident)
     batched = [name for name in tensors if name not in fixed_inputs and tensors[name].dim()]
     sizes = [*counts.values(), *(tensors[name].shape[0] for name in batched)]
     symbolic = any(isinstance(size, torch.SymInt) for size in sizes)

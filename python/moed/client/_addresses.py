@@ -15,7 +15,7 @@ _IP_LISTS = ("ipv4:", "ipv6:")
 
 
 def split(address: Address | Sequence[Address]) -> list[str]:
-    """Each address, where a socket's path has gained its "unix:"."""
+    """Lists the addresses, and puts "unix:" in front of a socket's path."""
     if isinstance(address, os.PathLike):
         address = [address]
     elif isinstance(address, str):
@@ -47,7 +47,7 @@ def is_balanced(address: str) -> bool:
 
 
 def hosts_of(address: str) -> list[tuple[str, str]]:
-    """With their ports. None for a Unix socket, or where the address names its own resolver."""
+    """The hosts and ports. A Unix socket has none, nor has an address that names a resolver."""
     rest = re.sub("^(dns|ipv4|ipv6):(///)?", "", address)
     if is_unix_socket(address) or "/" in rest:
         return []
@@ -60,7 +60,7 @@ def hosts_of(address: str) -> list[tuple[str, str]]:
 
 
 def stays_on_host(address: str) -> bool:
-    """Whether nothing that is sent there leaves the host. It goes by the text alone."""
+    """Whether the address is a Unix socket or on loopback. No name is resolved to decide it."""
     hosts = hosts_of(address)
     return is_unix_socket(address) or (bool(hosts) and all(_is_loopback(*each) for each in hosts))
 

@@ -15,6 +15,8 @@ _DESCRIPTORS = resources.files("moed.client").joinpath("moed_v1.binpb").read_byt
 for _file in descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTORS).file:
     _POOL.AddSerializedFile(_file.SerializeToString())
 
+METHODS = _POOL.FindServiceByName("moed.v1.Moe").methods_by_name
+
 
 @cache
 def message_type(name: str) -> Any:

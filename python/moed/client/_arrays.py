@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from moed import _native
-from moed._frameworks import dtype_name, framework_of
+from moed._conversions import is_narrow, widened
+from moed._frameworks import framework_of
+from moed._op_list import dtype_name
 from moed.client._api import message_type
 
 
@@ -69,11 +71,9 @@ def check_array(field: str, value: Any) -> None:
         )
 
 
-def widen_ids(ids: Any) -> Any:
-    """The kernels take ids in 32 or 64 bits."""
-    if _name_of(ids.dtype) not in ("int8", "uint8", "int16", "uint16"):
-        return ids
-    return ids.int() if is_torch(ids) else ids.astype(np.int32)
+def widen_indices(field: str, indices: Any) -> Any:
+    dtype = _name_of(indices.dtype)
+    return widened(indices, dtype) if is_narrow(field, dtype) else indices
 
 
 def check_writable(field: str, array: Any) -> None:
@@ -105,8 +105,8 @@ def host_bytes(array: Any) -> Any:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-# A layer's weights push PyTorch's code out of the caches, so that each of its ops then takes tens
-# of microseconds. These two, which every call runs, use as few as they can.
+# Running a layer evicts PyTorch's code from the CPU's caches, and each PyTorch op then takes tens
+# of microseconds. Every call runs to_bytes and from_bytes, so they use as few ops as they can.
 
 
 def to_bytes(array: Any) -> bytes:

@@ -59,7 +59,7 @@ class Connection:
         self._deadlines.pop(number, None)
 
     def _watch(self) -> None:
-        """Runs for as long as it finds calls, or new ones have begun since it last looked."""
+        """Cuts stalled sockets when a call is overdue. Ends after an interval without calls."""
         last_seen = -1
         while True:
             time.sleep(_PATIENCE_SECONDS)
@@ -74,6 +74,6 @@ class Connection:
 
 
 def _in_background(job: Callable[[], None]) -> None:
-    """Not on the keeper's thread: it may wait for a frozen server, while others' leases are due."""
+    """A job may wait for a frozen server, so it must not run on the thread that renews leases."""
     with contextlib.suppress(RuntimeError):  # the interpreter is exiting
         threading.Thread(target=job, name="moed-connection", daemon=True).start()

@@ -64,7 +64,7 @@ def _read_text(path: File) -> str:
 
 
 def _read_pem(path: File | None, label: str) -> bytes | None:
-    # gRPC would only report that it cannot connect.
+    # Given a bad file, gRPC would only report that it cannot connect.
     if path is None:
         return None
     text = _read_text(path)

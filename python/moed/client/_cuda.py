@@ -37,7 +37,7 @@ def _device(index: int) -> c_int:
 
 @cache
 def _primary_context(index: int) -> c_void_p:
-    """The context that PyTorch uses too. It is kept for good, as there."""
+    """The device's primary context, which PyTorch uses too. It is never released."""
     context = c_void_p()
     _call("cuDevicePrimaryCtxRetain", byref(context), _device(index))
     return context

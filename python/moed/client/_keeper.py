@@ -61,7 +61,7 @@ _keeper = _Keeper()
 
 
 def this_process() -> object:
-    """Unlike a process id, it takes no system call and is never used again."""
+    """Identifies this process. Unlike a process id, it needs no system call and is never reused."""
     return _keeper
 
 

@@ -22,7 +22,7 @@ from moed.client._server import PROBE_SECONDS, Server
 _DELETE_SECONDS = 5
 _CLOSE_SECONDS = 10
 _LEAST_RENEWAL_SECONDS = 0.05
-# The C++ client uses it too. An object so named is locked for as long as its maker needs the name.
+# Both clients give their shared memory objects this prefix, and lock them until they unlink them.
 _NAME_PREFIX = "moed-shared-"
 
 
@@ -73,7 +73,7 @@ def new_shared_memory(size: int) -> Iterator[str]:
     try:
         fcntl.flock(file, fcntl.LOCK_SH)
         try:
-            # Now, since touching a page that /dev/shm has no room for would kill the process.
+            # Reserves the pages now, since touching one that does not fit would kill the process.
             os.posix_fallocate(file, 0, size)
         except OSError as error:
             raise OSError(error.errno, f"size: /dev/shm cannot hold {size} more bytes") from error
@@ -84,7 +84,7 @@ def new_shared_memory(size: int) -> Iterator[str]:
 
 
 def _remove_orphans() -> None:
-    """Those of clients that were killed before they could unlink them."""
+    """Unlinks the objects that killed clients have left behind."""
     for path in Path("/dev/shm").glob(f"{_NAME_PREFIX}*"):
         with contextlib.suppress(OSError), open(path, "rb", opener=_open_at_once) as file:
             # An empty one may be so new that its maker has yet to lock it.

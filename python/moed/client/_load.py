@@ -11,8 +11,8 @@ from moed.client._server import Server
 from moed.client._servers import Call, CallOptions, Servers
 from moed.client._steps import Steps
 
-# The address itself says that no server is there, so its counts are gone. After any other failure
-# they may still exist, and the sum would be short.
+# These errors prove that no server listens at the address, so its counts are gone. After any other
+# failure the counts may still exist, and a sum without them would be too small.
 _REFUSALS = ("Connection refused", "No such file or directory")
 
 
@@ -34,7 +34,7 @@ def sum_load(
 def _distinct(
     listed: list[Server], options: CallOptions, deadline: float | None
 ) -> Steps[list[Server]]:
-    """One for each server that runs, though the list may name a server in several ways."""
+    """Lists each running server once, even if several of the addresses lead to it."""
     by_id: dict[str, Server] = {}
     for server in [member for each in listed for member in each.members()]:
         try:

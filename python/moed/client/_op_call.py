@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from moed import _native
+from moed._op_list import OPS
 from moed._options import GROUPS, Layout, check_router_inputs
 from moed._results import Result
 from moed.client import _arrays
@@ -15,10 +16,9 @@ from moed.client._buffers import RemoteTensor
 from moed.client._ops import Op
 from moed.client._servers import check_message_bytes
 
-# The first two save work on the rows past num_rows, which a server leaves out anyway.
+# A request has no field for these. `unused_rows` and `max_choices` only save work on the rows past
+# num_rows, which a server leaves out anyway, and the client checks `needs` itself.
 _LOCAL_ONLY = ("unused_rows", "max_choices", "needs")
-
-_HOLD_IDS = ("ids", "forced_ids", "replicas", "expert_map")
 
 _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
 
@@ -49,11 +49,6 @@ def _options_message(name: str, options: Any) -> Message:
 
 def _write_slice(place: RemoteTensor, message: Message) -> None:
     message.handle, message.offset, message.size = place.handle, place.offset, place.nbytes
-
-
-def _is_added_to(name: str, given: object) -> bool:
-    """As in the local ops. A server can add only to what is in its buffers."""
-    return name == "expert_load" and not isinstance(given, RemoteTensor)
 
 
 def _fixes_rows(arguments: Mapping[str, Any]) -> bool:
@@ -93,7 +88,7 @@ class OpCall:
             self._place_outputs(arguments["out"], arguments)
         if load_counter and hasattr(self.request, "load_counter"):
             self.request.load_counter = load_counter
-        # The server's streams know nothing of ours.
+        # The server does not wait for this process's CUDA streams, so they must finish first.
         for gpu in self._shared_gpus:
             sys.modules["torch"].cuda.current_stream(gpu).synchronize()
 
@@ -151,8 +146,8 @@ class OpCall:
         return place
 
     def _write_input(self, name: str, value: Any, tensor: Message) -> None:
-        if name in _HOLD_IDS and _arrays.is_array(value):
-            value = _arrays.widen_ids(value)
+        if name in OPS[self._op.name].indices and _arrays.is_array(value):
+            value = _arrays.widen_indices(name, value)
         place = self._find_in_buffer(name, value)
         if max(value.shape, default=0) >= 2**31:
             raise ValueError(f"{name}: has shape {list(value.shape)}; expected sizes below 2^31")
@@ -181,17 +176,21 @@ class OpCall:
                     f"{field}: the pitch of transposed scales follows num_rows; to put them in a "
                     "buffer, fix it with layout.rows"
                 )
-            if place is None or pitch_varies or _is_added_to(name, value):
+            if place is None or pitch_varies or self._is_added_to(name, value):
                 inline.append(name)
             else:
                 _write_slice(place, self.request.into[name])
         if inline:
-            # To name an output in `want` is to give up the default ones, unless they are named too.
+            # A request gets only the outputs in its `want`, so the default ones are named too.
             wanted = [*self.request.want] or self._default_outputs(arguments)
             self.request.want[:] = dict.fromkeys(wanted + inline)
 
+    def _is_added_to(self, name: str, given: object) -> bool:
+        """Whether the client must add to `given`, since a server can add only to its buffers."""
+        return name in OPS[self._op.name].added_to and not isinstance(given, RemoteTensor)
+
     def _rows_axis(self, output: str) -> int:
-        """The one along which the server may return less than the output's bound."""
+        """The axis along which the server may return less than the output's bound."""
         if output != "row_scales" or not hasattr(self.request, "transpose_scales"):
             return 0
         row_major = self.request.quantization.scale_layout <= _ROW_MAJOR
@@ -204,7 +203,7 @@ class OpCall:
         for name, value in described.items():
             if name.endswith("_dtype") and value is not None:
                 described[name] = _arrays.find_dtype(name, value).name
-            elif name in _HOLD_IDS and _arrays.is_array(value):
+            elif name in OPS[self._op.name].indices and _arrays.is_array(value):
                 described[name] = "int32", tuple(value.shape)
             elif isinstance(value, RemoteTensor) or _arrays.is_array(value):
                 described[name] = _arrays.find_dtype(name, value.dtype).name, tuple(value.shape)
@@ -233,7 +232,7 @@ class OpCall:
             return dataclasses.replace(given, shape=shape)
 
         view = given[tuple(map(slice, shape))]
-        if _is_added_to(name, given):
+        if self._is_added_to(name, given):
             view += _arrays.from_bytes(tensor.data, dtype, shape, given)
         elif name not in self.request.into:
             view[...] = _arrays.from_bytes(tensor.data, dtype, shape, given)

@@ -1,6 +1,7 @@
-"""The ops as methods. Their parameters are taken from the local functions, so they cannot drift.
+"""Gives the clients a method for each op that has a signature and an RPC.
 
-`forward` has no local function, since its weights are the server's. It is only declared here.
+The signatures are those of the local functions. `forward` has no local function, since its weights
+are the server's, so its signature is here.
 """
 
 import functools
@@ -8,10 +9,13 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from moed import _ops as local
+from moed._op_list import OPS
 from moed._results import Array, ForwardResult, Result
+from moed._signatures import result_type_of
+from moed.client._api import METHODS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,71 +46,62 @@ def forward(  # type: ignore[empty-body]
     """
 
 
-def _as_method(function: Callable[..., Any]) -> Any:
-    signature = inspect.signature(function)
-    parameters = signature.parameters
-    positional = [name for name, each in parameters.items() if each.kind != each.KEYWORD_ONLY]
-    required = {name for name, each in parameters.items() if each.default is each.empty}
-    result_type: Any = get_origin(get_type_hints(function)["return"])
-    op = Op(function.__name__, function.__name__.title().replace("_", ""), result_type)
+def _as_method(op: Op, signature: Callable[..., Any]) -> Any:
+    parameters = inspect.signature(signature).parameters
 
-    @functools.wraps(function)
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(positional, args, strict=False), **kwargs)
-        if len(arguments) < len(args) + len(kwargs) or not (
-            required <= arguments.keys() <= parameters.keys()
-        ):
-            signature.bind(*args, **kwargs)  # too slow for every call, but it raises Python's words
-        return self._call_op(op, arguments)
+    @functools.wraps(signature)
+    def method(self: Any, /, *positional: Any, **arguments: Any) -> Any:
+        signature(*positional, **arguments)  # raises Python's own errors for a wrong call
+        return self._call_op(op, dict(zip(parameters, positional, strict=False), **arguments))
 
     own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     method.__dict__["__signature__"] = inspect.Signature([own, *parameters.values()])
     return method
 
 
-# These three differ only in what they tell a type checker.
+def _methods() -> dict[str, Any]:
+    methods = {}
+    for name in OPS:
+        if (rpc := name.title().replace("_", "")) in METHODS:
+            signature = forward if name == "forward" else inspect.unwrap(getattr(local, name))
+            methods[name] = _as_method(Op(name, rpc, result_type_of(signature)), signature)
+    return methods
 
 
-def _blocking(function: Callable[P, R]) -> Callable[Concatenate[Any, P], R]:
-    return _as_method(function)  # type: ignore[no-any-return]
+if not TYPE_CHECKING:
+    BlockingOps = PendingOps = AwaitableOps = type("Ops", (), _methods())
+else:
+    # A type checker cannot follow that loop, so this tells it what each kind of client returns.
+    def _blocking(signature: Callable[P, R]) -> Callable[Concatenate[Any, P], R]: ...
+    def _pending(signature: Callable[P, R]) -> Callable[Concatenate[Any, P], Future[R]]: ...
+    def _awaitable(signature: Callable[P, R]) -> Callable[Concatenate[Any, P], Awaitable[R]]: ...
 
+    class BlockingOps:
+        forward = _blocking(forward)
+        route = _blocking(local.route)
+        plan = _blocking(local.plan)
+        permute = _blocking(local.permute)
+        unpermute = _blocking(local.unpermute)
+        quantize = _blocking(local.quantize)
+        dispatch = _blocking(local.dispatch)
+        sort_chunks = _blocking(local.sort_chunks)
 
-def _pending(function: Callable[P, R]) -> Callable[Concatenate[Any, P], Future[R]]:
-    return _as_method(function)  # type: ignore[no-any-return]
+    class PendingOps:
+        forward = _pending(forward)
+        route = _pending(local.route)
+        plan = _pending(local.plan)
+        permute = _pending(local.permute)
+        unpermute = _pending(local.unpermute)
+        quantize = _pending(local.quantize)
+        dispatch = _pending(local.dispatch)
+        sort_chunks = _pending(local.sort_chunks)
 
-
-def _awaitable(function: Callable[P, R]) -> Callable[Concatenate[Any, P], Awaitable[R]]:
-    return _as_method(function)  # type: ignore[no-any-return]
-
-
-class BlockingOps:
-    forward = _blocking(forward)
-    route = _blocking(local.route)
-    plan = _blocking(local.plan)
-    permute = _blocking(local.permute)
-    unpermute = _blocking(local.unpermute)
-    quantize = _blocking(local.quantize)
-    dispatch = _blocking(local.dispatch)
-    sort_chunks = _blocking(local.sort_chunks)
-
-
-class PendingOps:
-    forward = _pending(forward)
-    route = _pending(local.route)
-    plan = _pending(local.plan)
-    permute = _pending(local.permute)
-    unpermute = _pending(local.unpermute)
-    quantize = _pending(local.quantize)
-    dispatch = _pending(local.dispatch)
-    sort_chunks = _pending(local.sort_chunks)
-
-
-class AwaitableOps:
-    forward = _awaitable(forward)
-    route = _awaitable(local.route)
-    plan = _awaitable(local.plan)
-    permute = _awaitable(local.permute)
-    unpermute = _awaitable(local.unpermute)
-    quantize = _awaitable(local.quantize)
-    dispatch = _awaitable(local.dispatch)
-    sort_chunks = _awaitable(local.sort_chunks)
+    class AwaitableOps:
+        forward = _awaitable(forward)
+        route = _awaitable(local.route)
+        plan = _awaitable(local.plan)
+        permute = _awaitable(local.permute)
+        unpermute = _awaitable(local.unpermute)
+        quantize = _awaitable(local.quantize)
+        dispatch = _awaitable(local.dispatch)
+        sort_chunks = _awaitable(local.sort_chunks)

@@ -33,7 +33,7 @@ class Server:
     def __init__(self, address: str, credentials: Credentials, connect_timeout: float) -> None:
         self.address = address
         self.is_balanced = _addresses.is_balanced(address)
-        # From a failure or a timeout, until it passes a health check.
+        # Set by a failure or a timeout, and cleared when the server passes a health check.
         self.is_down = False
         # The MoE layers that it runs. None until it is asked, and again once a call has failed.
         self.layers: frozenset[int] | None = None
@@ -43,7 +43,7 @@ class Server:
         self._connection: Connection | None = self._open()  # reports a bad file at once
 
     def members(self) -> list["Server"]:
-        """One for each address that gRPC spreads the calls over."""
+        """Gives a Server for each address that gRPC spreads the calls over."""
         if not self.is_balanced:
             return [self]
         addresses, credentials = _addresses.resolve(self.address), self._credentials
@@ -55,7 +55,7 @@ class Server:
         return [Server(each, credentials, self._connect_timeout) for each in addresses]
 
     def suspect(self, used: Connection) -> None:
-        """After a call that was given up, which may mean no more than a short deadline."""
+        """Checks on the server after a call was given up. The deadline may only have been short."""
         if not self.is_balanced:
             self.is_down = True
             self.probe()
@@ -70,7 +70,7 @@ class Server:
         self._next_probe = time.monotonic() + self._connect_timeout + PROBE_SECONDS
         try:
             connection = self.connect()
-        except (OSError, ValueError):  # of its files, which a call to it will report
+        except (OSError, ValueError):  # a bad credentials file, which the next call will report
             return
 
         def conclude(call: Any) -> None:
@@ -90,7 +90,7 @@ class Server:
         return connection
 
     def start_call(self, request: Message, timeout: float) -> Any:
-        """For a call that nobody waits for. Gives gRPC's future."""
+        """Starts a call that nobody waits for, and gives gRPC's future."""
         connection = self.connect()
 
         def conclude(call: Any) -> None:

@@ -130,7 +130,7 @@ def _explain_missing_handle(failures: list[ServerError]) -> ServerError:
 class Servers:
     def __init__(self, servers: list[Server]) -> None:
         self._servers = servers
-        # Or clients that make one call each would all pick the first server.
+        # The first turn is random, or clients that make one call each would all pick one server.
         self._turns = itertools.count(random.SystemRandom().randrange(len(servers)))
         # A call can name the buffers of only one server, so they are all made on the same one.
         self.home = servers[0]

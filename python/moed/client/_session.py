@@ -22,7 +22,7 @@ from moed.client._server import PROBE_SECONDS, Server
 from moed.client._servers import Call, CallOptions, Servers
 from moed.client._steps import Steps
 
-# Pieces this small stay in the CPU's cache through protobuf's copies, and fit any sane limit.
+# A piece of this size stays in the CPU's cache while protobuf copies it, and fits in a message.
 _PIECE_BYTES = 1 << 20
 
 
@@ -221,7 +221,10 @@ class Session:
         return memory, response
 
     def _home_first(self) -> Steps[list[Server]]:
-        """One timeout is too little reason to part new buffers from those that the home has."""
+        """Lists the servers to try for a new buffer, starting with the one that has the others.
+
+        If that server is marked as down, it is asked once more, since one timeout may be the cause.
+        """
         home, memories = self.servers.home, (each() for each in self._memories.values())
         if home.is_down and any(each and each.lease.server is home for each in memories):
             with contextlib.suppress(UnavailableError, DeadlineExceededError):
@@ -259,14 +262,14 @@ def _info_of(response: Message) -> dict[str, Any]:
 def _running(
     layer: int, servers: list[Server], options: CallOptions, deadline: float | None
 ) -> Steps[list[Server]]:
-    """The servers that run a layer, and after them those that may."""
+    """Lists the servers that run a layer, and then those whose layers are not known."""
     for server in servers:
         if server.layers is None and not server.is_down:
             with contextlib.suppress(UnavailableError):
                 yield from _ask(server, replace(options, wait_for_server=False), deadline)
     known = [server for server in servers if layer in (server.layers or ())]
     unknown = [server for server in servers if server.layers is None]
-    # Where none has the layer, any of them says which it has.
+    # If none has the layer, the call goes to any server, whose error lists the layers that it has.
     return sorted(known + unknown, key=lambda server: server.is_down) or servers
 
 

@@ -48,7 +48,7 @@ def _peers_at(address: str) -> list[object]:
 
 
 def _copy_sockets(peers: list[object]) -> Iterator[socket.socket]:
-    """Copies, since a number may be closed and given to another socket at any time."""
+    """Duplicates each descriptor, since gRPC may close it and reuse its number at any time."""
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_wanted:
             if not stat.S_ISSOCK(os.stat(number).st_mode):

@@ -26,8 +26,8 @@ class Rpc:
     request: bytes
     timeout: float | None
     headers: tuple[tuple[str, str], ...]
-    # Cancelling drops an answer that is on its way. With this, the RPC goes on when its caller
-    # gives up, and the answer comes here.
+    # If this is set, an RPC whose caller gives up is not cancelled, and its answer is passed here.
+    # Cancelling would drop an answer that is on its way, such as the handle of a new buffer.
     undo: Callable[[Message], None] | None
 
     def start(self) -> Any:
@@ -111,8 +111,8 @@ def _wait_for(step: Rpc | Pause) -> Message:
 
 
 async def _await(step: Rpc | Pause) -> Message:
-    # Not grpc.aio, whose channels belong to one loop: leases are renewed on the same connection
-    # however busy the loop is.
+    # A channel of grpc.aio would belong to one event loop. This uses a plain channel, so that
+    # another thread can renew leases on it however busy the loop is.
     if isinstance(step, Pause):
         return await asyncio.sleep(step.seconds)
     loop = asyncio.get_running_loop()

@@ -23,7 +23,7 @@ _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 
 
 class _Answer(Future[Any]):
-    """It fails at once in a forked child, which lacks the thread that would settle it."""
+    """A future that fails at once in a forked child, which lacks the thread that completes it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -138,8 +138,8 @@ class _Exchange:
             pending.future.set_exception(error)
 
     def _watch(self) -> None:
-        # Every call has the same timeout, so one sent during a wait is not due before it ends, and
-        # sending need not wake this thread.
+        # All calls have the same timeout, so a call sent while this thread sleeps cannot be due
+        # before it wakes. That is why sending does not have to wake it.
         with self._changed:
             while not self._ended:
                 try:

@@ -79,7 +79,7 @@ def dispatch_to_ranks(
         by_rank.counts, by_expert.counts, settings, needs_gradient, group
     )
 
-    # Ids ride with the weights, which saves a collective. Those in range are exact in float32.
+    # Ids are sent with the weights, which saves a collective. Valid ids are exact in float32.
     choices = torch.cat([weights.float(), ids.clamp(-1, num_experts).float()], dim=1)
     send_rows, row_tokens = by_rank.slot_rows, by_rank.row_tokens[: sum(sent)]
     packs = [permute(part, slot_rows=send_rows, row_tokens=row_tokens).y for part in (x, choices)]
@@ -126,7 +126,7 @@ def _exchange_sizes(
 ) -> tuple[list[int], list[int], list[int], bool]:
     """Gives `sent`, `received`, `counts` and whether any rank needs a gradient.
 
-    Every rank raises if they differ in a setting, where some would otherwise wait forever.
+    If the ranks differ in a setting, all of them raise, since some would otherwise wait forever.
     """
     ranks = len(rank_counts)
     share, larger = divmod(len(expert_counts), ranks)

@@ -58,7 +58,7 @@ def _tensors(experts: Any) -> dict[str, Tensor] | None:
             tensors[f"{ours}_scales"] = getattr(experts, f"{theirs}_scale_inv")
         elif values.dtype not in FLOATS:
             return None
-    # A subclass, such as a sharded or quantized tensor, is more than its memory.
+    # The memory of a subclass, such as a sharded or quantized tensor, need not hold its values.
     plain = all(type(t) in (Tensor, nn.Parameter) and t.is_contiguous() for t in tensors.values())
     return tensors if plain and tensors["gate_up"].dtype == tensors["down"].dtype else None
 
@@ -70,7 +70,7 @@ def _has_block_scales(experts: Any, name: str) -> bool:
         and scales.dtype == torch.float32
         and experts.activation_scheme == "dynamic"
         and tuple(experts.block_size or ()) == (_FP8_BLOCK, _FP8_BLOCK)
-        # Otherwise one of their blocks would span gate and up.
+        # Otherwise one block of scales would cover both gate and up values.
         and experts.down_proj.shape[2] % _FP8_BLOCK == 0
     )
 
@@ -100,7 +100,7 @@ def _activation(experts: Any) -> dict[str, Any] | None:
 
 
 def _owner_of_the_same_gate(fp8_experts: Any) -> str:
-    """One class stands in for all quantized experts, and its settings say whose gate it has."""
+    """Every model's FP8 experts have one class, whose settings say which activation it runs."""
     if getattr(fp8_experts, "gate_softcap", None) is not None:
         return ""
     if fp8_experts.swiglu_alpha is not None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_GROUPS = 1023  # of PyTorch's grouped GEMM on a GPU
+_MOST_GROUPS = 1023  # the limit of PyTorch's grouped GEMM on a GPU
 
 
 def fits_grouped_mm(matrices: Tensor, dtype: torch.dtype) -> bool:
-    """Outside BF16 on sm_90 and sm_100, PyTorch reads the offsets on the host and loops."""
+    """PyTorch's grouped GEMM waits for the GPU, except in BF16 on sm_90 and sm_100."""
     experts, *sizes = matrices.shape
     if experts > _MOST_GROUPS or any(size * dtype.itemsize % 16 for size in sizes):
         return False
@@ -20,7 +20,7 @@ def fits_grouped_mm(matrices: Tensor, dtype: torch.dtype) -> bool:
 
 
 def tile_height(choices: int, experts: int) -> int:
-    """At most an expert's mean count, so that padding does no more than double the rows."""
+    """A tile is no higher than an expert's mean count, so padding at most doubles the rows."""
     height = 1
     while 2 * height * experts <= choices:
         height *= 2

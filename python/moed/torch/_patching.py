@@ -114,7 +114,7 @@ def _class_with_forward(module: nn.Module) -> Any:
 
 
 def _can_swap(module: Any) -> bool:
-    """Not where other code has wrapped `forward`, as expert parallelism does to renumber ids."""
+    """False if other code has wrapped `forward`, as expert parallelism does to renumber ids."""
     owner = _class_with_forward(module)
     if owner.__name__ not in FORWARDS or not owner.__module__.startswith("transformers."):
         return False
@@ -134,7 +134,10 @@ def _swap(router: Any) -> None:
 
 @functools.cache
 def _let_instances_use_moed(router_class: Any) -> None:
-    """A method on the instance would stay bound to it in the copies that DataParallel makes."""
+    """Wraps the class's `forward`, and leaves it to each instance whether moed runs.
+
+    A method set on an instance would stay bound to that instance in DataParallel's copies.
+    """
     own, ours = router_class.forward, stand_in_for(router_class)
 
     @functools.wraps(own)

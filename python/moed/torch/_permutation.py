@@ -42,7 +42,8 @@ def moe_permute(
     rows = _count(num_out_tokens)
     keeps_all = guard_or_false(rows <= 0) or ids.shape[0] == 0
     if not keeps_all and torch.compiler.is_compiling():
-        torch._check(rows > 0)  # a count that only the compiled code learns cannot mean "all"
+        # The layout is fixed while compiling, so a count computed later cannot mean "keep all".
+        torch._check(rows > 0)
     layout = cached_layout(_MOST_EXPERTS, None if keeps_all else rows, truncate=True)
     result = permute(inp, ids, layout, want=("y", "slot_rows"))
     return result.y, result.slot_rows

@@ -58,7 +58,7 @@ def load_remote(
     model_class = _without_experts(_model_class(settings), folder, layers)
     loaded = model_class.from_pretrained(folder, **arguments)
     model = loaded[0] if arguments.get("output_loading_info") else loaded
-    # So that a plain call works outside `no_grad`. One that needs a gradient is refused.
+    # A call that needs a gradient is refused, and this lets a plain call work outside `no_grad`.
     model.requires_grad_(False)
     _wait_until_loaded(client, set(layers))
     return loaded

@@ -73,7 +73,7 @@ class RemoteBlock(Remote):
 
 class RemoteDeepseekV4Block(RemoteBlock):
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
-        """Only a hash layer reads `input_ids`, and that keeps its router."""
+        """Only a hash layer reads `input_ids`, and such a layer gets RemoteExperts instead."""
         return super().forward(hidden_states)
 
 
@@ -95,8 +95,8 @@ class RemoteLlama4Block(RemoteBlock):
         return self.layer({"x": x})["x"], self.router(x)[1]
 
 
-# The blocks of transformers that compute just what Forward does. Granite's shared MLP is part of
-# neither, and so stays in the model.
+# The blocks of transformers that compute just what Forward does. Granite's shared MLP lies outside
+# its block, and so stays in the model.
 _CLASSES: dict[type[RemoteBlock], str] = {
     RemoteBlock: """AfmoeSparseMoeBlock AriaTextMoELayer AXK2MoE BailingHybridMoE BeamMoE
         Cohere2MoeSparseMoeBlock DbrxFFN DeepseekOcr2TextMoe DeepseekV2Moe DeepseekV32MoE

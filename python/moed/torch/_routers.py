@@ -233,7 +233,7 @@ def stand_in_for(router_class: Any) -> Forward:
     forward = FORWARDS[router_class.__name__]
     if forward is not _granite:
         return forward
-    # The order of Granite's results depends on the version of transformers, so one token asks.
+    # The order of the results depends on the version of transformers. Routing one token shows it.
     one = torch.ones(1, 1, device="cpu")
     first, _, _ = router_class.forward(SimpleNamespace(weight=one, top_k=1), one)
     return _granite if first.is_floating_point() else _granite_with_ids_first
