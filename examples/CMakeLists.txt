@@ -1,3 +1,9 @@
+add_executable(moed_run_layer run_layer.cc)
+target_link_libraries(moed_run_layer PRIVATE moed::kernels moed::models)
+
+add_executable(moed_call_server call_server.cc)
+target_link_libraries(moed_call_server PRIVATE moed::client absl::flags absl::flags_parse)
+
 add_executable(moed_round_trip round_trip.cc)
 target_link_libraries(moed_round_trip PRIVATE moed::client absl::flags absl::flags_parse)
 

@@ -10,7 +10,7 @@
 
 namespace moed {
 
-// What a Hugging Face config.json says about a model's MoE layers. See docs/models.md.
+// What a Hugging Face config.json says about a model's MoE layers. See docs/routers.md.
 struct ModelOptions {
   // The model_type whose rules were followed.
   std::string model_type;

@@ -12,7 +12,7 @@ install_from_conda_forge() {
 }
 
 install_test_tools() {
-  install_packages git openssl
+  install_packages git jq openssl
   command -v grpcurl >/dev/null || install_from_conda_forge grpcurl || {
     [[ -z ${CI:-} ]] || die "CI needs grpcurl, from PATH or through micromamba, mamba or conda"
     echo "No grpcurl, and no conda client to install it with: its test will be skipped." >&2

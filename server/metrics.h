@@ -8,7 +8,7 @@
 
 namespace moed::server {
 
-// Prometheus metrics, served over HTTP until this is destroyed. docs/operations.md lists them.
+// Prometheus metrics, served over HTTP until this is destroyed. docs/monitoring.md lists them.
 class Metrics {
  public:
   // `address` is HOST:PORT. The others must outlive the metrics. `model` may be null.

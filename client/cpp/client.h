@@ -35,7 +35,7 @@ template <typename Request>
 using ResponseTo = decltype(transport::ResponseOf(std::declval<const Request&>()));
 
 // Calls to one moed server or several. Any number of threads may use one client, and copies share
-// the connections. An error has the server's own code and message. See docs/clients.md.
+// the connections. An error has the server's own code and message. See docs/cpp-client.md.
 class Client {
  public:
   // `address` is HOST:PORT, a socket's path or any other gRPC target, or several of them with

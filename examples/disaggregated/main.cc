@@ -283,7 +283,8 @@ int RunRole(const char* name, void (*role)(const Link&), int socket) {
 
 int main(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);  // see docs/clients.md
+  // Debian's abseil checks every lock for deadlocks by default, which slows gRPC.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // Before gRPC or CUDA has started, neither of which survives a fork.
   int sockets[2];
   const pid_t worker = socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets) == 0 ? fork() : -1;

@@ -1,4 +1,4 @@
-"""From a Hugging Face config to the options of a model's MoE layers. See docs/models.md."""
+"""From a Hugging Face config to the options of a model's MoE layers. See docs/routers.md."""
 
 import json
 import os

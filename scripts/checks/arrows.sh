@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Keeps includes and imports pointing one way, as docs/architecture.md draws them.
+# Keeps the includes between folders pointing one way, as CONTRIBUTING.md describes them.
 source "$(dirname "$0")/../common.sh"
 
 # A file's folder, and the folders that it may include. The first row that matches decides.

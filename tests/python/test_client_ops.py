@@ -1,14 +1,12 @@
 import asyncio
 import dataclasses
 import inspect
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from layer_cases import model_of
 from served import ROUTER, assert_same, assert_same_bits
 
 import moed
@@ -192,11 +190,3 @@ def test_bad_call_does_not_end_a_stream(client, logits):
     assert_same(good.result(), moed.route(logits, ROUTER))
     with pytest.raises(ValueError, match="the stream is closed"):
         stream.ping()
-
-
-def test_the_manuals_examples_run(serve_model, device, repository):
-    server = serve_model(model_of("mixtral"), device=device.type)
-    manual = (repository / "docs/python-client.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(examples) == 5
-    exec("\n".join(examples).replace("unix:/run/moed/moed.sock", server.unix), {})

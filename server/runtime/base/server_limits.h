@@ -4,7 +4,7 @@
 
 namespace moed::server {
 
-// What a server may use. docs/operations.md explains each. The runtime works out a size that is 0,
+// What a server may use. docs/flags.md explains each. The runtime works out a size that is 0,
 // and a count that is kByDefault, from the host, the device and the model.
 struct Limits {
   static constexpr uint64_t kLargestMessage = INT32_MAX;  // that protobuf can parse
