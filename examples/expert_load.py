@@ -1,6 +1,6 @@
 """Draws a batch's load per expert, and the rows that padding wastes at each alignment.
 
-python examples/expert_load.py --model DeepSeek-V3/config.json --tokens 1024 --out load.png
+python examples/expert_load.py --model tests/cases/routers/deepseek-v3 --out load.png
 """
 
 import argparse
@@ -59,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", type=Path, help="a config.json; by default Qwen3-30B-A3B's")
     parser.add_argument("--logits", type=Path, help="a .npy file [T, E]; by default random")
+    parser.add_argument("--bias", type=Path, help="a .npy file [E], for a router that has a bias")
     parser.add_argument("--tokens", type=int, default=1024, help="of the random logits")
     parser.add_argument("--align", type=int, default=128)
     parser.add_argument("--out", type=Path, default=Path("expert_load.png"))
@@ -70,11 +71,16 @@ def main() -> None:
     model = moed.load_model_config(arguments.model or {"model_type": "qwen3_moe"})
     if arguments.logits:
         logits = np.load(arguments.logits).astype(np.float32)
+        # Scales change the weights but not the choices.
+        needs = tuple(name for name in model.router.needs if name != "expert_scales")
     else:
         experts = model.layout.num_experts + model.router.zero_experts
         logits = skewed_logits(arguments.tokens, experts)
+        needs = ()  # made-up logits belong to no checkpoint
+    bias = np.load(arguments.bias).astype(np.float32) if arguments.bias else None
+    router = replace(model.router, needs=needs)
     # Given the layout, Route refuses logits that are not this model's.
-    ids = moed.route(logits, model.router, model.layout, want=["ids"]).ids
+    ids = moed.route(logits, router, model.layout, bias=bias, want=["ids"]).ids
 
     counts, padding = rows_per_expert(ids, model.layout, arguments.align)
     waste = {

@@ -77,7 +77,6 @@ class Reader:
         )
 
     def close(self):
-        self.names.clear()
         for server in self._servers:
             server.terminate()
             server.wait()
