@@ -30,7 +30,9 @@ def examples_of(text):
 
 def free_ports(count):
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [str(each.getsockname()[1]) for each in sockets]
 
 
@@ -62,7 +64,9 @@ class Reader:
     def shell(self, block):
         block = block.replace("\\\n", "")
         block = re.sub(r"build/moed (?!.*--listen)", r"\g<0>--listen=127.0.0.1:50051 ", block)
-        block = re.sub(r"build/moectl \S+(?=\s)(?!.*--server)", r"\g<0> --server=127.0.0.1:50051", block)
+        block = re.sub(
+            r"build/moectl \S+(?=\s)(?!.*--server)", r"\g<0> --server=127.0.0.1:50051", block
+        )
         block = self._readdress(block)
         if block.endswith(" &\n"):
             for line in block.splitlines():
