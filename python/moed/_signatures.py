@@ -23,7 +23,6 @@ def local_op(signature: Signature) -> Signature:
     dtypes = [name for name, kind in OPS[op].options.items() if kind == "dtype"]
     makes_rows = "row_weights" in OPS[op].default_outputs
 
-    @functools.wraps(signature)
     def run(*positional: Any, **arguments: Any) -> Any:
         signature(*positional, **arguments)  # raises Python's own errors for a wrong call
         for index, value in enumerate(positional):
@@ -40,4 +39,4 @@ def local_op(signature: Signature) -> Signature:
 
     # torch.compile limits how often it compiles one code object, so the ops must not share one.
     run.__code__ = run.__code__.replace(co_name=op)
-    return cast(Signature, run)
+    return cast(Signature, functools.wraps(signature)(run))

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="empty-body"
 """Gives the clients a method for each op that has a signature and an RPC.
 
 The signatures are those of the local functions. `forward` has no local function, since its weights
@@ -28,7 +29,7 @@ class Op:
     result_type: type[Result[Any]]
 
 
-def forward(  # type: ignore[empty-body]
+def forward(
     x: Array,
     ids: Array | None = None,
     weights: Array | None = None,
