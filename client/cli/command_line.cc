@@ -140,7 +140,7 @@ absl::Status CheckComplete(const CommandLine& line) {
   if (line.command->method == nullptr && !line.options.empty()) {
     return Misuse(name, " takes no --options");
   }
-  if (line.command->action != Action::kBench && line.bench != BenchOptions()) {
+  if (line.command->action != Action::kBench && line.bench != bench::Options()) {
     return Misuse("--filter, --seconds, --rate and --json are for bench");
   }
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "moed/bench/calls/bench.h"
 #include "moed/client/cpp/client.h"
 
 namespace moed::cli {
@@ -24,15 +25,6 @@ struct Command {
   const char* summary;
 };
 
-struct BenchOptions {
-  std::string filter;
-  absl::Duration time = absl::Milliseconds(500);  // for each case, and again for its echo
-  int rate = 2000;                                // calls a second in the open loop
-  bool json = false;
-
-  bool operator==(const BenchOptions&) const = default;
-};
-
 struct CommandLine {
   const Command* command = nullptr;  // null when help or the version was asked for
   bool version = false;
@@ -43,7 +35,7 @@ struct CommandLine {
   std::vector<std::string> in;
   std::string out;
   ClientOptions client;
-  BenchOptions bench;
+  bench::Options bench;
 };
 
 // `arguments` leaves out the program's name.

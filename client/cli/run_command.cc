@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "google/protobuf/util/json_util.h"
-#include "moed/client/cli/bench/bench.h"
+#include "moed/bench/calls/bench.h"
 #include "moed/client/cli/safetensors.h"
 #include "moed/client/cpp/options.h"
 #include "moed/client/cpp/tensors.h"
@@ -190,7 +190,8 @@ absl::Status PrintHealth(const CommandLine& line) {
 
 absl::Status RunCommand(const CommandLine& line) {
   if (line.command->action == Action::kHealth) return PrintHealth(line);
-  if (line.command->action == Action::kBench) return bench::Run(line);
+  if (line.command->action == Action::kBench)
+    return bench::Run(line.server, line.client, line.bench);
   return CallMethod(line);
 }
 

@@ -1,4 +1,4 @@
-#include "moed/client/cli/bench/workloads.h"
+#include "moed/bench/calls/workloads.h"
 
 #include <bit>
 #include <cmath>
@@ -9,7 +9,7 @@
 #include "moed/client/cpp/tensors.h"
 #include "moed/kernels/core/status_macros.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 namespace {
 
 constexpr int kHidden = 7168;
@@ -251,4 +251,4 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Recipe& recipe,
   return layer;
 }
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

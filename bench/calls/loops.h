@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 
 // What one client does again and again: a call, or the calls of one layer.
 using Step = std::function<absl::Status()>;
@@ -25,4 +25,4 @@ struct Samples {
 absl::Status Measure(const std::vector<Step>& clients, int rate, absl::Duration time,
                      Samples& samples);
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

@@ -1,4 +1,4 @@
-#include "moed/client/cli/bench/bench.h"
+#include "moed/bench/calls/bench.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -10,12 +10,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "moed/client/cli/bench/pcie.h"
-#include "moed/client/cli/bench/workloads.h"
+#include "moed/bench/calls/pcie.h"
+#include "moed/bench/calls/workloads.h"
 #include "moed/client/cpp/transport/address.h"
 #include "moed/kernels/core/status_macros.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 namespace {
 
 // A case and its echo take turns, so that a busy moment on the machine hits both.
@@ -108,7 +108,8 @@ void PrintRow(Result& result) {
 
 class Bench {
  public:
-  Bench(const CommandLine& line, const EchoServer& echo) : line_(line), echo_(echo) {}
+  Bench(const ClientOptions& client, const Options& options, const EchoServer& echo)
+      : client_(client), options_(options), echo_(echo) {}
 
   absl::Status RunOn(const std::string& address) {
     const bool unix_socket = transport::IsUnixSocket(transport::SplitAddresses(address).front());
@@ -117,16 +118,16 @@ class Bench {
       return absl::InvalidArgumentError(
           "--server: bench takes at most one HOST:PORT and one unix:PATH");
     }
-    MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse info, Client(address, line_.client).GetInfo());
+    MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse info, Client(address, client_).GetInfo());
     if (info.device().kind() == v1::DEVICE_KIND_CUDA && sockets_.size() == 1) {
       const absl::StatusOr<double> measured = PinnedBandwidth(info.device().uuid());
       if (measured.ok()) pinned_gb_per_s_ = *measured;
     }
-    if (!line_.bench.json) PrintHeading(address, info, pinned_gb_per_s_);
+    if (!options_.json) PrintHeading(address, info, pinned_gb_per_s_);
     for (const Case& each : CasesFor(unix_socket)) {
       Result result = {sockets_.size() > 1 ? absl::StrCat(each.name, "/", socket) : each.name,
                        socket};
-      if (!Matches(each.name, line_.bench.filter) && !Matches(result.name, line_.bench.filter)) {
+      if (!Matches(each.name, options_.filter) && !Matches(result.name, options_.filter)) {
         continue;
       }
       if (each.recipe.place == Place::kShared) result.pinned_gb_per_s = pinned_gb_per_s_;
@@ -139,7 +140,7 @@ class Bench {
     if (objects_.empty()) {
       return absl::InvalidArgumentError("--filter: no case that could run has it in its name");
     }
-    if (line_.bench.json) absl::PrintF("[\n%s\n]\n", absl::StrJoin(objects_, ",\n"));
+    if (options_.json) absl::PrintF("[\n%s\n]\n", absl::StrJoin(objects_, ",\n"));
     return absl::OkStatus();
   }
 
@@ -152,7 +153,7 @@ class Bench {
     }
     if (!status.ok()) return {status.code(), absl::StrCat(result.name, ": ", status.message())};
     objects_.push_back(Json(result));
-    if (!line_.bench.json) PrintRow(result);
+    if (!options_.json) PrintRow(result);
     return absl::OkStatus();
   }
 
@@ -162,17 +163,17 @@ class Bench {
     std::vector<Step> calls;
     std::vector<Step> echoes;
     for (std::unique_ptr<Workload>& workload : workloads) {
-      MOED_ASSIGN_OR_RETURN(workload, Workload::Make(chosen.recipe, address, line_.client));
+      MOED_ASSIGN_OR_RETURN(workload, Workload::Make(chosen.recipe, address, client_));
       MOED_RETURN_IF_ERROR(calls.emplace_back([&workload] { return workload->Run(); })());
       echoes.push_back(echo_.Connect(unix_socket, chosen.recipe.rpc, workload->Trips()));
       MOED_RETURN_IF_ERROR(echoes.back()());
     }
-    const absl::Duration turn = line_.bench.time / kRounds;
-    const int rate = chosen.open_loop ? line_.bench.rate : 0;
+    const absl::Duration turn = options_.time / kRounds;
+    const int rate = chosen.open_loop ? options_.rate : 0;
     Samples warm_up;
     MOED_RETURN_IF_ERROR(Measure(calls, rate, turn / 2, warm_up));
     // A step that outlasts a turn leaves time for fewer of them.
-    const double budget = absl::ToDoubleSeconds(line_.bench.time);
+    const double budget = absl::ToDoubleSeconds(options_.time);
     for (int round = 0; round < kRounds; ++round) {
       if (result.calls.seconds < 2 * budget) {
         MOED_RETURN_IF_ERROR(Measure(calls, rate, turn, result.calls));
@@ -186,7 +187,8 @@ class Bench {
     return absl::OkStatus();
   }
 
-  const CommandLine& line_;
+  const ClientOptions& client_;
+  const Options& options_;
   const EchoServer& echo_;
   std::set<std::string> sockets_;
   std::optional<double> pinned_gb_per_s_;
@@ -195,13 +197,14 @@ class Bench {
 
 }  // namespace
 
-absl::Status Run(const CommandLine& line) {
+absl::Status Run(const std::string& addresses, const ClientOptions& client,
+                 const Options& options) {
   MOED_ASSIGN_OR_RETURN(const std::unique_ptr<EchoServer> echo, EchoServer::Start());
-  Bench bench(line, *echo);
-  for (const absl::string_view address : absl::StrSplit(line.server, ',')) {
+  Bench bench(client, options, *echo);
+  for (const absl::string_view address : absl::StrSplit(addresses, ',')) {
     MOED_RETURN_IF_ERROR(bench.RunOn(std::string(address)));
   }
   return bench.Finish();
 }
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

@@ -1,12 +1,12 @@
-#include "moed/client/cli/bench/pcie.h"
+#include "moed/bench/calls/pcie.h"
 
 #include <memory>
 
-#include "moed/client/cli/bench/loops.h"
+#include "moed/bench/calls/loops.h"
 #include "moed/client/cpp/transport/cuda_driver.h"
 #include "moed/kernels/core/status_macros.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 namespace {
 
 using transport::CallCuda;
@@ -35,4 +35,4 @@ absl::StatusOr<double> PinnedBandwidth(const std::string& uuid) {
   return 2 * kCopyBytes / samples.Percentile(50) / 1e3;
 }
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

@@ -5,10 +5,10 @@
 #include <memory>
 #include <vector>
 
-#include "moed/client/cli/bench/echo.h"
+#include "moed/bench/calls/echo.h"
 #include "moed/client/cpp/client.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 
 enum class Work : uint8_t {
   kNothing,
@@ -52,4 +52,4 @@ class Workload {
   virtual size_t BytesMoved() const = 0;
 };
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

@@ -1,6 +1,6 @@
 // A request starts with the size of the answer that it wants.
 
-#include "moed/client/cli/bench/echo.h"
+#include "moed/bench/calls/echo.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -22,7 +22,7 @@
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/sync_stream.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 namespace {
 
 using grpc::ByteBuffer;
@@ -181,4 +181,4 @@ Step EchoServer::Connect(bool unix_socket, Rpc rpc, const std::vector<Trip>& tri
   };
 }
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

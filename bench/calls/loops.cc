@@ -1,4 +1,4 @@
-#include "moed/client/cli/bench/loops.h"
+#include "moed/bench/calls/loops.h"
 
 #include <sys/prctl.h>
 
@@ -11,7 +11,7 @@
 #include <random>
 #include <thread>
 
-namespace moed::cli::bench {
+namespace moed::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -98,4 +98,4 @@ absl::Status Measure(const std::vector<Step>& clients, int rate, absl::Duration 
   return first_failure;
 }
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "moed/client/cli/bench/loops.h"
+#include "moed/bench/calls/loops.h"
 
-namespace moed::cli::bench {
+namespace moed::bench {
 
 enum class Rpc : uint8_t {
   kUnary,
@@ -45,4 +45,4 @@ class EchoServer {
   int port_;
 };
 
-}  // namespace moed::cli::bench
+}  // namespace moed::bench
