@@ -1,6 +1,21 @@
-// The one list of ops, as macros that call X once for each. It includes nothing, so the client can
-// use it without the kernels. kernels.h includes each op's header.
-#pragma once
+// The one list of ops: their headers, and macros that call X once for each op. Only kernels.h asks
+// for the headers, so that the client can use the macros alone. There is no `#pragma once`, because
+// kernels.h may be included after the client's header.
+
+#ifdef MOED_INCLUDE_OPS
+#include "moed/kernels/dispatch/dispatch.h"
+#include "moed/kernels/experts/experts.h"
+#include "moed/kernels/forward/forward.h"
+#include "moed/kernels/permute/permute.h"
+#include "moed/kernels/permute/permute_gradient.h"
+#include "moed/kernels/plan/plan.h"
+#include "moed/kernels/quantize/quantize.h"
+#include "moed/kernels/route/route.h"
+#include "moed/kernels/route/route_gradient.h"
+#include "moed/kernels/sort_chunks/sort_chunks.h"
+#include "moed/kernels/unpermute/unpermute.h"
+#include "moed/kernels/unpermute/unpermute_gradient.h"
+#endif
 
 // X(Op, moectl's command, what it does). Each has the RPC Op, from OpRequest to OpResponse.
 #define MOED_FOR_EACH_SERVED_OP(X)                                          \

@@ -2,6 +2,11 @@ file(GLOB harness CONFIGURE_DEPENDS harness/*.cc)
 add_library(moed_kernel_harness STATIC ${harness})
 target_link_libraries(moed_kernel_harness
   PUBLIC moed_reference GTest::gtest absl::strings absl::str_format)
+if(MOED_WITH_CUDA)
+  # For harness/launches.cc.
+  target_link_options(moed_kernel_harness INTERFACE
+    LINKER:--wrap=__cudaRegisterFunction,--wrap=cudaFuncSetAttribute,--wrap=cudaLaunchKernelExC)
+endif()
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 add_executable(moed_kernel_tests ${tests})

@@ -1,0 +1,270 @@
+// Says which CUDA kernel each kind of call takes. The calls reach every variant of the kernels, and
+// each call is compared with the reference, so a new variant needs a line here.
+#include <algorithm>
+
+#include "moed/tests/kernels/harness/fixture.h"
+#include "moed/tests/kernels/harness/launches.h"
+
+namespace moed::test {
+namespace {
+
+MOED_DEVICE_SUITE(PathsTest);
+
+struct Path {
+  std::string kernel;
+  std::function<std::vector<std::string>()> launches;
+  std::function<absl::Status(Device&)> verify;
+};
+
+struct FloatType {
+  DType dtype;
+  const char* name;
+};
+constexpr FloatType kFloatTypes[] = {
+    {DType::kF32, "float"}, {DType::kBF16, "__nv_bfloat16"}, {DType::kF16, "__half"}};
+
+// How many rows a warp handles for each token: one, up to eight, or any number.
+constexpr char kOneRow[] = "(Fan)0";
+constexpr char kFewRows[] = "(Fan)1";
+constexpr char kManyRows[] = "(Fan)2";
+
+class Paths {
+ public:
+  static const std::vector<Path>& All() {
+    static const auto& paths = *new Paths();
+    return paths.all_;
+  }
+
+ private:
+  Paths() {
+    AddCommonRouters();
+    AddOtherRouters();
+    AddPlans();
+    AddCopies();
+    for (const FloatType& type : kFloatTypes) {
+      AddWeighedCopies(type);
+      AddSums(type);
+      AddQuantization(type);
+    }
+  }
+
+  template <class Op, class... Parts>
+  void Takes(const Case<Op>& call, const Parts&... kernel) {
+    all_.push_back(
+        {absl::StrCat(kernel...), [call] { return LaunchRecorder::KernelsOf(call); },
+         [call](Device& device) { return Verify(device, call, {.wanted = Wanted::kDefault}); }});
+  }
+
+  Case<Route> Routing(int experts, const RouterOptions& router, DType dtype = DType::kF32) {
+    return ModelRoute(random_, {"", experts, 0, router.score == Score::kSigmoid, router}, 5, dtype);
+  }
+
+  Case<Plan> Planning(int slots, DType dtype, const LayoutOptions& layout = {.num_experts = 64}) {
+    return {{layout}, {{"ids", random_.Ids(dtype, slots, 1, layout.num_experts, Load::kEven)}}};
+  }
+
+  Case<Permute> Permuting(DType dtype, int tokens, int top_k, int width,
+                          const RowOptions& rows = {}) {
+    return {{rows, {.num_experts = 64}},
+            {{"x", random_.Normal(dtype, {tokens, width})},
+             {"ids", random_.Ids(DType::kI32, tokens, top_k, 64, Load::kEven)},
+             {"weights", random_.Uniform(DType::kF32, {tokens, top_k}, 0, 1)}}};
+  }
+
+  Case<Unpermute> Summing(DType dtype, int top_k, int width, DType weights = DType::kF32) {
+    constexpr int kTokens = 3;
+    const int rows = kTokens * top_k;
+    return {{},
+            {{"y", random_.Normal(dtype, {rows, width})},
+             {"slot_rows", HostTensor::Of(DType::kI32, {kTokens, top_k},
+                                          random_.Permutation(DType::kI32, rows).Values())},
+             {"weights", random_.Uniform(weights, {kTokens, top_k}, 0, 1)}}};
+  }
+
+  Case<Quantize> Quantizing(DType dtype, int width, const QuantizationOptions& options) {
+    return {{options}, {{"x", random_.Normal(dtype, {4, width})}}};
+  }
+
+  // Eight renormalized choices, with the experts and groups of a well-known model.
+  void AddCommonRouters() {
+    struct Common {
+      Score score;
+      int experts;
+      int groups;
+    };
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      for (const auto [score, experts, groups] :
+           {Common{Score::kSigmoid, 256, 8}, Common{Score::kSigmoid, 128, 1},
+            Common{Score::kSigmoid, 256, 1}, Common{Score::kSigmoid, 384, 1},
+            Common{Score::kSoftmax, 128, 1}, Common{Score::kSoftmax, 256, 1}}) {
+        const RouterOptions router = {.top_k = 8,
+                                      .score = score,
+                                      .groups = groups,
+                                      .top_groups = groups / 2,
+                                      .renormalize = true};
+        Takes(Routing(experts, router, dtype), "SelectInRegistersKernel<", experts / 32,
+              ", 8, CommonRouter<(DType)", static_cast<int>(dtype), ", (Score)",
+              static_cast<int>(score), ", ", experts, ", ", groups, ">>");
+      }
+    }
+  }
+
+  // The first number in a kernel's name is how many experts each of the 32 lanes holds. The second
+  // is 8 for up to eight choices, and 0 for more.
+  void AddOtherRouters() {
+    const auto add = [&](const RouterOptions& router, std::initializer_list<int> sizes,
+                         const std::string& preset) {
+      for (const int per_lane : sizes) {
+        Takes(Routing(32 * per_lane, router), "SelectInRegistersKernel<", per_lane, ", ",
+              router.top_k <= 8 ? 8 : 0, ", ", preset, ">");
+      }
+    };
+    for (const Score score : {Score::kSoftmax, Score::kSigmoid}) {
+      const std::string plain = absl::StrCat("PlainRouter<(Score)", static_cast<int>(score), ">");
+      add({.top_k = 4, .score = score}, {1, 2, 4, 5, 8, 12, 16, 24}, plain);
+      add({.top_k = 9, .score = score}, {4, 8, 12, 16, 24}, plain);
+    }
+    add({.top_k = 8, .soft_cap = 30}, {4, 8, 12, 32}, "AnyCall");
+    add({.top_k = 32, .soft_cap = 30}, {4, 12, 24, 32}, "AnyCall");
+    Takes(Routing(769, {.top_k = 4}), "SelectInRegistersKernel<32, 8, AnyCall>");
+    Takes(Routing(1025, {.top_k = 4}), "SelectInMemoryKernel");
+    Takes(Routing(64, {.top_k = 33}), "SelectInMemoryKernel");
+  }
+
+  // A quick plan is made by one block, by blocks that each count all ids, or after a count.
+  void AddPlans() {
+    for (const DType dtype : {DType::kI32, DType::kI64}) {
+      const char* preset = dtype == DType::kI32 ? "DefaultOutputs>" : "AnyCall>";
+      Takes(Planning(128, dtype), "QuickPlanKernel<(Counts)0, ", preset);
+      Takes(Planning(129, dtype), "QuickPlanKernel<(Counts)1, ", preset);
+      Takes(Planning(16384, dtype), "QuickPlanKernel<(Counts)1, ", preset);
+      Takes(Planning(16385, dtype), "QuickPlanKernel<(Counts)2, ", preset);
+      Takes(Planning(16385, dtype), "CountPartsKernel<", preset);
+
+      const char* plain = dtype == DType::kI32 ? "<true>" : "<false>";
+      Takes(Planning(128, dtype, {.num_experts = 1025}), "PlanKernel", plain);
+      Takes(Planning(128, dtype, {.num_experts = 64, .expert_capacity = 2}), "PlanKernel", plain);
+      Takes(Planning(16385, dtype, {.num_experts = 1025}), "CountKernel", plain);
+    }
+  }
+
+  void AddCopies() {
+    const auto add = [&](int tokens, int top_k, int width, const char* segment, bool few_rows) {
+      Takes(Permuting(DType::kBF16, tokens, top_k, width), "ScatterKernel<", segment, ", ",
+            few_rows ? kFewRows : kManyRows, few_rows ? ", RowsAlone>" : ", AnyCall>");
+    };
+    add(3, 8, 64, "AlignedSegment<1>", true);
+    add(3, 9, 64, "AlignedSegment<1>", false);
+    add(3, 8, 63, "ShiftedSegment", false);
+    // From 2 MiB of tokens on, a warp takes a longer segment if it writes each one only once.
+    add(255, 1, 4096, "AlignedSegment<1>", true);
+    add(256, 1, 4096, "AlignedSegment<4>", true);
+    Case<Permute> mostly_remote = Permuting(DType::kBF16, 256, 9, 4096);
+    mostly_remote.options.layout.local_experts = 1;
+    mostly_remote.options.layout.rows = 256;
+    Takes(mostly_remote, "ScatterKernel<AlignedSegment<4>, ", kManyRows, ", AnyCall>");
+  }
+
+  // `true` in these kernels' names is for rows that are a multiple of 16 bytes long.
+  void AddWeighedCopies(const FloatType& type) {
+    for (const int width : {64, 63}) {
+      const char* aligned = width == 64 ? ", true>" : ", false>";
+      Takes(Permuting(type.dtype, 3, 2, width, {.weigh_input = true}),
+            "ScatterKernel<WeighedSegment<", type.name, aligned, ", ", kManyRows, ", AnyCall>");
+      Case<UnpermuteGradient> gradient{{}, Summing(type.dtype, 2, width).in};
+      gradient.in["grad_x"] = random_.Normal(type.dtype, {3, width});
+      Takes(gradient, "DotKernel<", type.name, aligned);
+    }
+  }
+
+  // The numbers are the rows that a warp loads at once, and the pieces that it takes of each.
+  void AddSums(const FloatType& type) {
+    const auto add = [&](const Case<Unpermute>& call, const char* loads, bool weighted_sum) {
+      Takes(call, "CombineKernel<", type.name, ", ", loads, ", ",
+            weighted_sum ? kFewRows : kManyRows, weighted_sum ? ", WeightedSum>" : ", AnyCall>");
+    };
+    add(Summing(type.dtype, 2, 64), "true, 2, 2", true);
+    add(Summing(type.dtype, 2, 64, /*weights=*/DType::kBF16), "true, 2, 2", false);
+    add(Summing(type.dtype, 3, 64), "true, 8, 1", true);
+    add(Summing(type.dtype, 8, 64), "true, 8, 1", true);
+    add(Summing(type.dtype, 9, 64), "true, 8, 1", false);
+    add(Summing(type.dtype, 8, 63), "false, 4, 1", false);
+  }
+
+  // Only E4M3 from 16-bit values has kernels of its own.
+  void AddQuantization(const FloatType& type) {
+    const DType dtype = type.dtype;
+    const auto add = [&](const auto& call, const char* fan, const std::string& preset) {
+      const bool general = dtype == DType::kF32;
+      Takes(call, "QuantizeKernel<", type.name, ", ", general ? kManyRows : fan, ", ",
+            general ? "AnyCall" : preset, ">");
+    };
+    enum Scales : uint8_t { kGiven, kOfGroups, kOfRows };
+    const auto pass = [](Scales scales, bool permutes, bool unaligned, bool activates = false) {
+      return absl::StrCat("CommonPass<(Scope)", int{scales}, permutes ? ", true" : ", false",
+                          unaligned ? ", true" : ", false", ", (Activation)", activates, ">");
+    };
+    const auto unmasked = [](const std::string& preset) { return "Unmasked<" + preset + ">"; };
+
+    add(Quantizing(dtype, 256, {.format = Format::kInt8}), kManyRows, "AnyCall");
+    add(Quantizing(dtype, 256, {}), kOneRow, unmasked(pass(kOfGroups, false, false)));
+    add(Quantizing(dtype, 250, {}), kOneRow, unmasked(pass(kOfGroups, false, true)));
+    add(Quantizing(dtype, 256, {.activation = Activation::kSiluMul}), kOneRow,
+        pass(kOfGroups, false, false, /*activates=*/true));
+    add(Quantizing(dtype, 1024, {.scaling = Scaling::kPerRow}), kOneRow,
+        pass(kOfRows, false, false));
+
+    Case<Quantize> given = Quantizing(dtype, 256, {.scaling = Scaling::kStatic});
+    given.in["scales"] = F32({1}, {0.5});
+    add(given, kOneRow, unmasked(pass(kGiven, false, false)));
+    // Above 4096 slots, one warp writes all of a token's rows.
+    given = {{{.scaling = Scaling::kPerExpert}},
+             {{"x", random_.Normal(dtype, {1025, 16})},
+              {"ids", random_.Ids(DType::kI32, 1025, 4, 4, Load::kEven)},
+              {"scales", F32({4}, {0.5, 1, 2, 3})}}};
+    add(given, kManyRows, unmasked(pass(kGiven, false, false)));
+
+    const RowOptions fp8 = {.quantization = QuantizationOptions()};
+    const RowOptions masked = {.quantization = QuantizationOptions{
+                                   .scale_layout = ScaleLayout::kTransposed, .rows_per_expert = 4}};
+    add(Permuting(dtype, 3, 8, 256, fp8), kFewRows, unmasked(pass(kOfGroups, true, false)));
+    add(Permuting(dtype, 3, 8, 256, masked), kFewRows, pass(kOfGroups, true, false));
+    add(Permuting(dtype, 3, 9, 256, fp8), kManyRows, pass(kOfGroups, true, false));
+    add(Permuting(dtype, 3, 8, 250, fp8), kManyRows, pass(kOfGroups, true, true));
+  }
+
+  Random random_{1};
+  std::vector<Path> all_;
+};
+
+TEST(Paths, EachCallTakesItsKernel) {
+  if (!BuiltWithCuda()) GTEST_SKIP() << "skipped: this build has no CUDA kernels";
+  for (const Path& path : Paths::All()) {
+    const std::vector<std::string> launched = path.launches();
+    EXPECT_EQ(std::ranges::count(launched, path.kernel), 1)
+        << path.kernel << " in " << testing::PrintToString(launched);
+  }
+}
+
+TEST(Paths, EachVariantOfAKernelHasACall) {
+  if (!BuiltWithCuda()) GTEST_SKIP() << "skipped: this build has no CUDA kernels";
+  const auto family = [](const std::string& name) { return name.substr(0, name.find('<')); };
+  std::set<std::string> families;
+  std::set<std::string> taken;
+  for (const Path& path : Paths::All()) {
+    families.insert(family(path.kernel));
+    taken.insert(path.kernel);
+  }
+  std::set<std::string> variants = AllKernels();
+  std::erase_if(variants,
+                [&](const std::string& name) { return !families.contains(family(name)); });
+  for (const std::string& variant : variants) EXPECT_TRUE(taken.contains(variant)) << variant;
+  EXPECT_EQ(variants.size(), taken.size());
+}
+
+TEST_P(PathsTest, EachCallMatchesTheReference) {
+  for (const Path& path : Paths::All()) EXPECT_TRUE(Ok(path.verify(device()))) << path.kernel;
+}
+
+}  // namespace
+}  // namespace moed::test
