@@ -1,7 +1,7 @@
 # Sources include each other as "moed/kernels/...", the path that installed headers have.
 set(include_root ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${include_root}/moed)
-foreach(folder kernels models server client python bench tests)
+foreach(folder common kernels models server client python bench tests)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${include_root}/moed/${folder} SYMBOLIC)
 endforeach()
 

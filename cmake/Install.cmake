@@ -58,7 +58,7 @@ if(MOED_SERVICE)
   install(TARGETS moed moectl COMPONENT server)
   list(APPEND compiled_in libgrpc++ libprotobuf nlohmann-json3)
   moed_install_licenses(server ${doc_dir}/moed/licenses
-    ${compiled_in} libfmt libspdlog prometheus-cpp)
+    ${compiled_in} libcli11 libfmt libspdlog prometheus-cpp)
 endif()
 moed_install_licenses(dev ${doc_dir}/libmoed-dev/licenses ${compiled_in})
 moed_install_headers(${public_headers})

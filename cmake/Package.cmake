@@ -15,8 +15,9 @@ set(CPACK_DEBIAN_DEV_DESCRIPTION "Static libraries, headers and CMake files.")
 set(CPACK_DEBIAN_DEV_PACKAGE_DEPENDS "libabsl-dev, libhwy-dev")
 
 if(MOED_SERVICE)
+  # gRPC's CMake package fails without the protoc plug-ins.
   string(APPEND CPACK_DEBIAN_DEV_PACKAGE_DEPENDS
-    ", libgrpc++-dev, libprotobuf-dev, nlohmann-json3-dev, pkg-config")
+    ", libgrpc++-dev, libprotobuf-dev, nlohmann-json3-dev, protobuf-compiler-grpc")
 
   list(APPEND CPACK_COMPONENTS_ALL server)
   set(CPACK_DEBIAN_SERVER_PACKAGE_NAME moed)

@@ -23,7 +23,8 @@ using internal::LayerBuilder;
 using internal::Settings;
 using internal::Within;
 
-// The tensors say which modules are quantized. The config is asked only what they cannot say.
+// Which modules are quantized is read from the tensors. The config supplies only what the tensors
+// cannot show.
 absl::Status CheckQuantization(Settings settings) {
   if (!settings.Enter("quantization_config")) return settings.status();
   const std::string method = settings.Text({"quant_method"});

@@ -95,7 +95,7 @@ class HeaderReader : public nlohmann::json::json_sax_t {
     if (field_ == "shape") return &tensor_->shape;
     return field_ == "data_offsets" ? &tensor_->range : nullptr;
   }
-  // A value that is no size spoils the list that it is in, or stands in for.
+  // A value that is not a size makes its list invalid, and so does a value in place of the list.
   bool Other() {
     if (Sizes* list = List()) list->reset();
     return true;

@@ -1,7 +1,5 @@
-# pkg-config, because gRPC's CMake package fails where any of its language plugins is missing.
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(MOED_GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
-pkg_check_modules(MOED_PROTOBUF REQUIRED IMPORTED_TARGET GLOBAL protobuf)
+# Not pkg-config, which takes minutes to follow the dependencies of a current abseil.
+find_package(gRPC CONFIG REQUIRED)
 find_program(MOED_PROTOC protoc REQUIRED)
 find_program(MOED_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 
@@ -24,7 +22,7 @@ add_custom_command(
 add_library(moed_proto STATIC ${outputs})
 add_library(moed::proto ALIAS moed_proto)
 target_include_directories(moed_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
-target_link_libraries(moed_proto PUBLIC PkgConfig::MOED_GRPC PkgConfig::MOED_PROTOBUF)
+target_link_libraries(moed_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 set_target_properties(moed_proto PROPERTIES UNITY_BUILD OFF)  # the files' static names clash
 # Generated code gains nothing from -O3, which is much slower to compile.
 target_compile_options(moed_proto PRIVATE -w $<$<CONFIG:Release>:-O1>)

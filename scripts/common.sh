@@ -6,7 +6,7 @@ readonly tools=$PWD/.tools
 readonly build_packages=(
   g++ cmake ninja-build pkg-config
   libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libabsl-dev libspdlog-dev libhwy-dev nlohmann-json3-dev prometheus-cpp-dev
+  libabsl-dev libcli11-dev libspdlog-dev libhwy-dev nlohmann-json3-dev prometheus-cpp-dev
   libgtest-dev libgmock-dev libbenchmark-dev
 )
 

@@ -1,14 +1,14 @@
 # The programs that tests and linters need beyond the distribution's. They go into .tools/.
 export PATH=$tools/conda/bin:$tools/venv/bin:$PATH
 
-# Returns 1 where there is no conda client, or it fails.
+# Installs into $conda_prefix, if that is set. Returns 1 where there is no conda client, or it fails.
 install_from_conda_forge() {
-  local client verb=create
+  local client verb=create prefix=${conda_prefix:-$tools/conda}
   client=$(command -v micromamba mamba conda | head -n 1) || true
   [[ -n $client ]] || return 1
-  [[ -d $tools/conda/conda-meta ]] && verb=install
+  [[ -d $prefix/conda-meta ]] && verb=install
   say "Installing $* from conda-forge"
-  "$client" "$verb" --yes --quiet --prefix "$tools/conda" --override-channels -c conda-forge "$@"
+  "$client" "$verb" --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@"
 }
 
 install_test_tools() {

@@ -1,9 +1,9 @@
-find_package(PkgConfig REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(OpenSSL REQUIRED GLOBAL)
 find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
-pkg_check_modules(MOED_CRYPTO REQUIRED IMPORTED_TARGET GLOBAL libcrypto libssl)
-# Its CMake package also needs what only its push library uses.
-pkg_check_modules(MOED_PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core)
+# Its CMake package needs the libraries of its push client, which we do not use.
+find_library(MOED_PROMETHEUS prometheus-cpp-core REQUIRED)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
@@ -17,7 +17,7 @@ foreach(name health reflection)
     COMMENT "Generating the ${name} messages")
   list(APPEND messages ${stem}.cc)
 endforeach()
-set_source_files_properties(${messages} PROPERTIES COMPILE_OPTIONS "-w;-O1")
+set_source_files_properties(${messages} PROPERTIES COMPILE_OPTIONS "-w;$<$<CONFIG:Release>:-O1>")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc rpc/*.cc runtime/*.cc runtime/*/*.cc transport/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
@@ -30,8 +30,9 @@ target_include_directories(moed_server SYSTEM PUBLIC ${generated})
 target_compile_definitions(moed_server PUBLIC MOED_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moed_server
   PUBLIC moed_kernels moed_models moed_proto absl::inlined_vector absl::strings
-  PRIVATE absl::cleanup absl::hash absl::str_format absl::synchronization
-          spdlog::spdlog nlohmann_json::nlohmann_json PkgConfig::MOED_CRYPTO PkgConfig::MOED_PROMETHEUS)
+  PRIVATE absl::cleanup absl::hash absl::str_format absl::synchronization absl::time
+          CLI11::CLI11 spdlog::spdlog nlohmann_json::nlohmann_json
+          OpenSSL::SSL ${MOED_PROMETHEUS})
 
 add_executable(moed main.cc)
 target_link_libraries(moed PRIVATE moed_server)

@@ -23,13 +23,10 @@ struct Flags {
   int threads = 0;
   LogLevel log_level = LogLevel::kInfo;
   LogFormat log_format = LogFormat::kText;
-  bool help = false;
-  bool version = false;
+  std::string text_to_print;  // the answer to --help or --version, which replaces serving
 };
 
 // `arguments` leaves out the program's name. A value follows `=` or is the next argument.
 absl::StatusOr<Flags> ParseFlags(std::span<const std::string> arguments);
-
-std::string Usage();
 
 }  // namespace moed::server

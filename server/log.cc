@@ -9,6 +9,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "moed/server/log_sink.h"
 
 namespace moed::server {
@@ -31,18 +32,13 @@ std::string AsText(const std::string& text, Log::Details details) {
 }
 
 // Bytes that are not UTF-8 become U+FFFD.
-std::string JsonString(const std::string& text) {
-  return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/true,
-                                   nlohmann::json::error_handler_t::replace);
-}
-
-// The members that follow the time and the level.
-std::string AsJson(const std::string& text, Log::Details details) {
-  std::string members = absl::StrCat("\"message\":", JsonString(text));
-  for (const auto& [name, value] : details) {
-    absl::StrAppend(&members, ",\"", name, "\":", JsonString(value));
-  }
-  return members;
+std::string AsJson(LogLevel level, const std::string& text, Log::Details details) {
+  nlohmann::ordered_json line = {
+      {"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone())},
+      {"level", spdlog::level::to_string_view(ToSpdlog(level)).data()},
+      {"message", text}};
+  for (const auto& [name, value] : details) line[name] = value;
+  return line.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
 }
 
 }  // namespace
@@ -54,11 +50,10 @@ Log::Log(LogLevel least, LogFormat format)
       sink_(std::make_shared<LogSink>()),
       logger_(std::make_shared<spdlog::logger>("moed", sink_)) {
   logger_->set_level(spdlog::level::debug);  // Write filters
-  logger_->set_pattern(
-      format == LogFormat::kJson
-          ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
-          : absl::StrCat(on_terminal_ ? kEraseLine : "", "%Y-%m-%dT%H:%M:%S.%eZ %l %v"),
-      spdlog::pattern_time_type::utc);
+  logger_->set_pattern(format == LogFormat::kJson ? "%v"
+                                                  : absl::StrCat(on_terminal_ ? kEraseLine : "",
+                                                                 "%Y-%m-%dT%H:%M:%S.%eZ %l %v"),
+                       spdlog::pattern_time_type::utc);
 }
 
 void Log::Write(LogLevel level, const std::string& text, Details details) const {
@@ -71,7 +66,7 @@ void Log::Write(LogLevel level, const std::string& text, Details details) const 
 
 void Log::Emit(LogLevel level, const std::string& text, Details details) const {
   const std::string line =
-      format_ == LogFormat::kJson ? AsJson(text, details) : AsText(text, details);
+      format_ == LogFormat::kJson ? AsJson(level, text, details) : AsText(text, details);
   logger_->log(ToSpdlog(level), spdlog::string_view_t(line));
 }
 

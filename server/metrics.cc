@@ -123,7 +123,7 @@ void AddLimits(const Limits& limits, Scrape& scrape) {
     const FieldDescriptor* field = v1::Limits::descriptor()->field(i);
     scrape.Add(field->type() == FieldDescriptor::TYPE_UINT64 ? reflection.GetUInt64(message, field)
                                                              : reflection.GetInt32(message, field),
-               {{"name", field->name()}});
+               {{"name", std::string(field->name())}});
   }
 }
 

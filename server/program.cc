@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "moed/common/grpc_versions.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/server/self_test.h"
 #include "moed/server/server.h"
@@ -32,7 +33,7 @@ void TuneProcess() {
   // Each of malloc's arenas stays as large as it ever was, and by default there are eight for each
   // CPU.
   mallopt(M_ARENA_MAX, 8);
-  ChooseGrpcExperiments();
+  grpc_versions::ChooseExperiments();
   std::signal(SIGPIPE, SIG_IGN);  // a log reader that leaves must not end the server
   // Each connection and each imported region takes a descriptor.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -152,9 +153,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const Flags& flags, const Log
 
 int RunProgram(const std::vector<std::string>& arguments, DeviceOpener open_device) {
   const absl::StatusOr<Flags> flags = ParseFlags(arguments);
-  if (flags.ok() && (flags->help || flags->version)) {
-    const std::string text = flags->help ? Usage() : absl::StrCat("moed ", kVersion, "\n");
-    std::fputs(text.c_str(), stdout);
+  if (flags.ok() && !flags->text_to_print.empty()) {
+    std::fputs(flags->text_to_print.c_str(), stdout);
     return EXIT_SUCCESS;
   }
   const Log log = flags.ok() ? Log(flags->log_level, flags->log_format) : Log(LogLevel::kError);

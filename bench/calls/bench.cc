@@ -8,12 +8,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "moed/bench/calls/pcie.h"
 #include "moed/bench/calls/workloads.h"
 #include "moed/client/cpp/transport/address.h"
 #include "moed/kernels/core/status_macros.h"
+#include "nlohmann/json.hpp"
 
 namespace moed::bench {
 namespace {
@@ -74,18 +74,19 @@ struct Result {
   double GbPerSecond() const { return bytes_per_call * calls.PerSecond() / 1e9; }
 };
 
-std::string Json(Result& result) {
-  std::string text = absl::StrFormat(
-      R"(  {"name": "%s", "socket": "%s", "calls": %d, "p50_us": %.1f, "p99_us": %.1f, )"
-      R"("calls_per_s": %.2f, "gb_per_s": %.4f, "echo_p50_us": %.1f, "echo_p99_us": %.1f, )"
-      R"("echo_calls_per_s": %.2f)",
-      result.name, result.socket, result.calls.microseconds.size(), result.calls.Percentile(50),
-      result.calls.Percentile(99), result.calls.PerSecond(), result.GbPerSecond(),
-      result.echoes.Percentile(50), result.echoes.Percentile(99), result.echoes.PerSecond());
-  if (result.pinned_gb_per_s.has_value()) {
-    absl::StrAppendFormat(&text, R"(, "pinned_gb_per_s": %.2f)", *result.pinned_gb_per_s);
-  }
-  return text + "}";
+nlohmann::ordered_json Json(Result& result) {
+  nlohmann::ordered_json object = {{"name", result.name},
+                                   {"socket", result.socket},
+                                   {"calls", result.calls.microseconds.size()},
+                                   {"p50_us", result.calls.Percentile(50)},
+                                   {"p99_us", result.calls.Percentile(99)},
+                                   {"calls_per_s", result.calls.PerSecond()},
+                                   {"gb_per_s", result.GbPerSecond()},
+                                   {"echo_p50_us", result.echoes.Percentile(50)},
+                                   {"echo_p99_us", result.echoes.Percentile(99)},
+                                   {"echo_calls_per_s", result.echoes.PerSecond()}};
+  if (result.pinned_gb_per_s.has_value()) object["pinned_gb_per_s"] = *result.pinned_gb_per_s;
+  return object;
 }
 
 void PrintHeading(const std::string& address, const v1::GetInfoResponse& info,
@@ -140,7 +141,7 @@ class Bench {
     if (objects_.empty()) {
       return absl::InvalidArgumentError("--filter: no case that could run has it in its name");
     }
-    if (options_.json) absl::PrintF("[\n%s\n]\n", absl::StrJoin(objects_, ",\n"));
+    if (options_.json) absl::PrintF("%s\n", objects_.dump(2));
     return absl::OkStatus();
   }
 
@@ -172,7 +173,7 @@ class Bench {
     const int rate = chosen.open_loop ? options_.rate : 0;
     Samples warm_up;
     MOED_RETURN_IF_ERROR(Measure(calls, rate, turn / 2, warm_up));
-    // A step that outlasts a turn leaves time for fewer of them.
+    // When one step takes longer than a turn, the case gets fewer turns.
     const double budget = absl::ToDoubleSeconds(options_.time);
     for (int round = 0; round < kRounds; ++round) {
       if (result.calls.seconds < 2 * budget) {
@@ -192,7 +193,7 @@ class Bench {
   const EchoServer& echo_;
   std::set<std::string> sockets_;
   std::optional<double> pinned_gb_per_s_;
-  std::vector<std::string> objects_;
+  nlohmann::ordered_json objects_;
 };
 
 }  // namespace

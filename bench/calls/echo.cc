@@ -11,22 +11,20 @@
 #include <csignal>
 #include <cstring>
 #include <limits>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "grpcpp/client_context.h"
 #include "grpcpp/create_channel.h"
-#include "grpcpp/impl/client_unary_call.h"
-#include "grpcpp/impl/service_type.h"
+#include "grpcpp/generic/async_generic_service.h"
+#include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "grpcpp/support/method_handler.h"
-#include "grpcpp/support/sync_stream.h"
 
 namespace moed::bench {
 namespace {
 
 using grpc::ByteBuffer;
-using grpc::internal::RpcMethod;
 
 constexpr char kUnaryPath[] = "/moed.Echo/Unary";
 constexpr char kStreamPath[] = "/moed.Echo/Stream";
@@ -35,7 +33,7 @@ constexpr uint64_t kLargestAnswer = 1 << 30;
 
 std::string SocketOf(pid_t server) { return absl::StrCat("unix-abstract:moectl-echo-", server); }
 
-// `head` and then zeros, `size` bytes in all, which are not copied.
+// Returns `size` bytes: `head`, followed by zeros that all buffers share.
 ByteBuffer Filled(const grpc::Slice& head, size_t size) {
   static const std::string& zeros = *new std::string(4 << 20, '\0');
   std::vector<grpc::Slice> slices = {head};
@@ -59,47 +57,62 @@ ByteBuffer AnswerTo(const ByteBuffer& request) {
   return Filled({}, std::min(size, kLargestAnswer));
 }
 
-// Registered as generated code registers a service.
-class EchoService final : public grpc::Service {
+// One call at the server. It is its own tag on the queue, and deletes itself when it has ended.
+class EchoCall {
  public:
-  EchoService() {
-    namespace internal = grpc::internal;
-    AddMethod(new internal::RpcServiceMethod(
-        kUnaryPath, RpcMethod::NORMAL_RPC,
-        new internal::RpcMethodHandler<EchoService, ByteBuffer, ByteBuffer>(Unary, this)));
-    AddMethod(new internal::RpcServiceMethod(
-        kStreamPath, RpcMethod::BIDI_STREAMING,
-        new internal::BidiStreamingHandler<EchoService, ByteBuffer, ByteBuffer>(Streamed, this)));
+  EchoCall(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue)
+      : service_(service), queue_(queue) {
+    service.RequestCall(&context_, &stream_, &queue, &queue, this);
+  }
+
+  // Starts the step that follows the one which has just completed.
+  void Advance(bool ok) {
+    if (step_ == kArriving) new EchoCall(service_, queue_);
+    if (step_ == kFinishing) {
+      delete this;
+    } else if (!ok) {
+      step_ = kFinishing;
+      stream_.Finish(grpc::Status::OK, this);
+    } else if (step_ != kReading) {
+      step_ = kReading;
+      stream_.Read(&request_, this);
+    } else if (context_.method() == kUnaryPath) {
+      step_ = kFinishing;
+      stream_.WriteAndFinish(AnswerTo(request_), {}, grpc::Status::OK, this);
+    } else {
+      step_ = kWriting;
+      stream_.Write(AnswerTo(request_), this);
+    }
   }
 
  private:
-  static grpc::Status Unary(EchoService* /*service*/, grpc::ServerContext* /*context*/,
-                            const ByteBuffer* request, ByteBuffer* response) {
-    *response = AnswerTo(*request);
-    return grpc::Status::OK;
-  }
-
-  static grpc::Status Streamed(EchoService* /*service*/, grpc::ServerContext* /*context*/,
-                               grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>* stream) {
-    ByteBuffer request;
-    while (stream->Read(&request) && stream->Write(AnswerTo(request))) {
-    }
-    return grpc::Status::OK;
-  }
+  grpc::AsyncGenericService& service_;
+  grpc::ServerCompletionQueue& queue_;
+  grpc::GenericServerContext context_;
+  grpc::GenericServerAsyncReaderWriter stream_{&context_};
+  ByteBuffer request_;
+  enum : uint8_t { kArriving, kReading, kWriting, kFinishing } step_ = kArriving;
 };
 
 [[noreturn]] void ServeEchoes(int port_pipe) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  EchoService service;
+  grpc::AsyncGenericService service;
   int port = 0;
   grpc::ServerBuilder builder;
   builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
   builder.AddListeningPort(SocketOf(getpid()), grpc::InsecureServerCredentials());
   builder.SetMaxReceiveMessageSize(kAnySize);
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 64);  // or it keeps ending threads
-  builder.RegisterService(&service);
+  builder.RegisterAsyncGenericService(&service);
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server != nullptr && write(port_pipe, &port, sizeof(port)) > 0) server->Wait();
+  if (server == nullptr || write(port_pipe, &port, sizeof(port)) <= 0) _exit(1);
+  const auto serve = [&] {
+    new EchoCall(service, *queue);
+    void* tag = nullptr;
+    for (bool ok = false; queue->Next(&tag, &ok);) static_cast<EchoCall*>(tag)->Advance(ok);
+  };
+  for (unsigned i = 1; i < std::thread::hardware_concurrency(); ++i) std::thread(serve).detach();
+  serve();
   _exit(1);
 }
 
@@ -117,17 +130,14 @@ class EchoClient {
       requests_.push_back(Filled({&wanted, sizeof(wanted)}, trip.sent));
     }
     if (rpc == Rpc::kUnary) return;
-    stream_.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
-        channel_.get(), {kStreamPath, RpcMethod::BIDI_STREAMING}, &stream_context_));
-  }
-
-  ~EchoClient() {
-    if (stream_ != nullptr && stream_->WritesDone()) stream_->Finish();
+    stream_ = grpc::GenericStub(channel_).PrepareCall(&stream_context_, kStreamPath, &queue_);
+    stream_->StartCall(this);
+    Await();
   }
 
   bool Run() {
     if (rpc_ == Rpc::kPipelined) {
-      for (const ByteBuffer& request : requests_) stream_->Write(request);
+      for (const ByteBuffer& request : requests_) Write(request);
     }
     for (size_t i = 0; i < trips_.size(); ++i) {
       ByteBuffer answer;
@@ -137,21 +147,40 @@ class EchoClient {
   }
 
  private:
+  // Only one step is ever under way, so the tag says nothing.
+  bool Await() {
+    void* tag = nullptr;
+    bool ok = false;
+    return queue_.Next(&tag, &ok) && ok;
+  }
+
+  void Write(const ByteBuffer& request) {
+    stream_->Write(request, this);
+    Await();  // if it has failed, so will the next read
+  }
+
   bool Exchange(const ByteBuffer& request, ByteBuffer& answer) {
-    if (rpc_ == Rpc::kStream) stream_->Write(request);
-    if (rpc_ != Rpc::kUnary) return stream_->Read(&answer);
+    if (rpc_ == Rpc::kStream) Write(request);
+    if (rpc_ != Rpc::kUnary) {
+      stream_->Read(&answer, this);
+      return Await();
+    }
     grpc::ClientContext context;
-    return grpc::internal::BlockingUnaryCall(channel_.get(), {kUnaryPath, RpcMethod::NORMAL_RPC},
-                                             &context, request, &answer)
-        .ok();
+    grpc::Status status;
+    const auto call =
+        grpc::GenericStub(channel_).PrepareUnaryCall(&context, kUnaryPath, request, &queue_);
+    call->StartCall();
+    call->Finish(&answer, &status, this);
+    return Await() && status.ok();
   }
 
   const Rpc rpc_;
   const std::vector<Trip> trips_;
   std::vector<ByteBuffer> requests_;
   std::shared_ptr<grpc::Channel> channel_;
-  grpc::ClientContext stream_context_;
-  std::unique_ptr<grpc::ClientReaderWriter<ByteBuffer, ByteBuffer>> stream_;
+  grpc::CompletionQueue queue_;
+  grpc::ClientContext stream_context_;  // destroying it cancels the stream
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
 };
 
 }  // namespace

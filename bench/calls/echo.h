@@ -1,5 +1,5 @@
-// The floor under any call: gRPC's synchronous API moving as many raw bytes, with no protobuf, no
-// deadline and no work, over one connection.
+// The floor under any call: gRPC alone moves as many raw bytes over one connection, with no
+// protobuf, no deadline and no work.
 #pragma once
 
 #include <sys/types.h>
@@ -27,7 +27,8 @@ struct Trip {
   size_t received = 0;
 };
 
-// In a child process, as moed is in its own, on loopback TCP and on a Unix socket.
+// The echo server runs in a child process, because moed is a separate process too. It listens on
+// loopback TCP and on a Unix socket.
 class EchoServer {
  public:
   static absl::StatusOr<std::unique_ptr<EchoServer>> Start();

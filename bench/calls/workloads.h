@@ -17,7 +17,8 @@ enum class Work : uint8_t {
   kLayer,  // Dispatch and Unpermute, as if the experts returned their rows unchanged
 };
 
-// Where `x`, the logits and the result are. The rows stay on the server, but for the last.
+// Where `x`, the logits and the result are kept. Except in the last case, the permuted rows stay on
+// the server.
 enum class Place : uint8_t {
   kInline,
   kBuffers,
@@ -35,7 +36,7 @@ struct Recipe {
 
 class Workload {
  public:
-  // With connections of its own.
+  // Each workload opens its own connections.
   static absl::StatusOr<std::unique_ptr<Workload>> Make(const Recipe& recipe,
                                                         const std::string& address,
                                                         ClientOptions options);
@@ -46,7 +47,7 @@ class Workload {
   // These three are about the last Run.
 
   virtual absl::Status CheckAnswer() = 0;
-  // With the tensors that do not lie in buffers, whichever way they went.
+  // The messages' sizes, as if every tensor outside a buffer had been sent inline.
   virtual std::vector<Trip> Trips() const = 0;
   // All that passed between the two processes, shared memory included.
   virtual size_t BytesMoved() const = 0;

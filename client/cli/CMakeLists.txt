@@ -1,3 +1,4 @@
+find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 add_library(moed_safetensors STATIC replace_file.cc safetensors.cc)
@@ -5,5 +6,6 @@ target_link_libraries(moed_safetensors PUBLIC moed_client PRIVATE nlohmann_json:
 
 file(GLOB bench_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/calls/*.cc)
 add_executable(moectl command_line.cc main.cc run_command.cc ${bench_sources})
-target_link_libraries(moectl PRIVATE moed_safetensors absl::str_format absl::synchronization)
+target_link_libraries(moectl PRIVATE moed_safetensors absl::str_format absl::synchronization
+  CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(moectl PRIVATE MOED_VERSION="${PROJECT_VERSION}")

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <string_view>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "moed/common/flags.h"
+#include "moed/kernels/core/status_macros.h"
 #include "moed/kernels/op_list.h"
 
 namespace moed::cli {
@@ -20,111 +21,82 @@ constexpr Command kCommands[] = {
     {"bench", Action::kBench, nullptr, "time calls beside a bare gRPC echo of the same size"},
 };
 
-constexpr char kFlags[] = R"(
-Flags:
-  --server=ADDR    HOST:PORT or a socket's path (default 127.0.0.1:50051); several, with commas
-  --in=FILE        a safetensors file with tensors named as the request's fields; may repeat,
-                   and the later file wins
-  --out=FILE       the safetensors file to write the response's tensors to
-  --model=FILE     a Hugging Face config.json, which sets router and layout.num_experts; or its
-                   checkpoint's folder, which with --layer also gives the router's bias
-  --layer=N        the layer that forward runs; else that of --model, where its layers differ
-  --options=JSON   the request's other fields, which override --model and --layer; may repeat
-  --timeout=TIME   seconds, or a number with a unit such as 500ms (default 60)
-  --connections=N  the most connections that a large tensor is spread over (default 8)
-  --help           print this text
-  --version        print moectl's version
-
-Access:
-  --tls-ca=FILE            use TLS, and trust what these PEM certificates have signed
-  --tls-cert=FILE          this client's certificate, for mutual TLS
-  --tls-key=FILE           its key
-  --tls-server-name=NAME   the name in the server's certificate, if not the address's host
-  --token-file=FILE        send the file's first token as the bearer token
-  --insecure               send it even without TLS to an address that is not loopback
-
-Flags of bench:
-  --filter=TEXT    only the cases with this in their name; $ is a name's end, and a comma "or"
-  --seconds=TIME   for each case, and again for its echo (default 0.5)
-  --rate=N         calls a second in the open loop (default 2000)
-  --spin=TIME      how long to poll for an answer before sleeping; 0 for never (default 2.5ms)
-  --json           print a list of objects instead of a table
-
-Examples:
+constexpr char kExamples[] = R"(Examples:
   moectl forward --layer=1 --in=x.safetensors --out=answer.safetensors
   moectl route --model=config.json --in=logits.safetensors --out=routed.safetensors
   moectl dispatch --options='{"router": {"top_k": 2, "score": "sigmoid"}, "layout": {"align": 128}}' \
       --in=logits.safetensors --in=x.safetensors --out=rows.safetensors
-  moectl load --options='{"name": "layer7", "reset": true}'
-)";
+  moectl load --options='{"name": "layer7", "reset": true}')";
 
 template <typename... Parts>
 absl::Status Misuse(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts..., " (see moectl --help)"));
+  return absl::InvalidArgumentError(absl::StrCat(parts..., "; see --help"));
 }
 
-absl::Status SetCommand(const std::string& name, CommandLine& line) {
-  if (line.command != nullptr) return Misuse("unexpected argument \"", name, "\"");
-  line.command = std::ranges::find(kCommands, name, &Command::name);
-  if (line.command == std::end(kCommands)) return Misuse("unknown command \"", name, "\"");
-  return absl::OkStatus();
+template <typename Time>
+void AddTime(CLI::App& app, const char* name, Time& time, const char* help,
+             bool may_be_zero = false) {
+  const auto parse = [&time, may_be_zero](const std::string& text) {
+    absl::Duration given;
+    if (!absl::ParseDuration(text, &given) && !absl::ParseDuration(text + "s", &given))
+      return false;
+    time = given;
+    return given > absl::ZeroDuration() || (may_be_zero && given == absl::ZeroDuration());
+  };
+  app.add_option(name)->description(help)->type_name("TIME")->check(
+      flags::Expecting("a positive time such as 30 or 500ms", parse));
 }
 
-absl::Status SetNumber(const std::string& flag, const std::string& value, int least, int most,
-                       int& number) {
-  if (absl::SimpleAtoi(value, &number) && number >= least && number <= most)
-    return absl::OkStatus();
-  return Misuse(flag, ": is ", value, ", expected a whole number from ", least, " to ", most);
-}
-
-absl::Status SetTime(const std::string& flag, const std::string& value, absl::Duration& time) {
-  const bool parsed = absl::ParseDuration(value, &time) || absl::ParseDuration(value + "s", &time);
-  if (parsed && time > absl::ZeroDuration()) return absl::OkStatus();
-  return Misuse(flag, ": is ", value, ", expected a positive time such as 30 or 500ms");
-}
-
-std::string* TextFlag(const std::string& flag, CommandLine& line) {
-  if (flag == "--server") return &line.server;
-  if (flag == "--in") return &line.in.emplace_back();
-  if (flag == "--out") return &line.out;
-  if (flag == "--model") return &line.model;
-  if (flag == "--options") return &line.options.emplace_back();
-  if (flag == "--tls-ca") return &line.client.tls_ca;
-  if (flag == "--tls-cert") return &line.client.tls_cert;
-  if (flag == "--tls-key") return &line.client.tls_key;
-  if (flag == "--tls-server-name") return &line.client.tls_server_name;
-  if (flag == "--token-file") return &line.client.token_file;
-  if (flag == "--filter") return &line.bench.filter;
-  return nullptr;
-}
-
-absl::Status SetFlag(const std::string& flag, const std::string& value, CommandLine& line) {
+void AddFlags(CLI::App& app, CommandLine& line) {
   constexpr int kMillion = 1'000'000;
-  absl::Status status;
-  if (std::string* text = TextFlag(flag, line)) {
-    *text = value;
-  } else if (flag == "--layer") {
-    status = SetNumber(flag, value, 0, kMillion, line.layer.emplace());
-  } else if (flag == "--connections") {
-    status = SetNumber(flag, value, 1, 64, line.client.connections);
-  } else if (flag == "--rate") {
-    status = SetNumber(flag, value, 1, kMillion, line.bench.rate);
-  } else if (flag == "--timeout") {
-    status = SetTime(flag, value, line.client.timeout);
-  } else if (flag == "--spin") {
-    absl::Duration& spin = line.client.spin.emplace();
-    if (value != "0") status = SetTime(flag, value, spin);
-  } else if (flag == "--seconds") {
-    status = SetTime(flag, value, line.bench.time);
-  } else {
-    return flag == "--json" || flag == "--insecure" ? Misuse(flag, " takes no value")
-                                                    : Misuse("unknown flag ", flag);
-  }
-  return value.empty() ? Misuse(flag, " needs a value") : status;
+  const auto add = [&](const char* name, const char* type, auto& value, const char* help) {
+    return app.add_option(name, value, help)->type_name(type);
+  };
+  const auto add_list = [&](const char* name, const char* type, auto& values, const char* help) {
+    add(name, type, values, help)->take_all()->allow_extra_args(false);
+  };
+  ClientOptions& client = line.client;
+  add("--server", "ADDR", line.server,
+      "HOST:PORT or a socket's path; several, with commas (127.0.0.1:50051)");
+  add_list("--in", "FILE", line.in,
+           "safetensors, named as the request's fields; the later file wins");
+  add("--out", "FILE", line.out, "the safetensors file to write the response's tensors to");
+  add("--model", "FILE", line.model,
+      "a Hugging Face config.json, which sets router and layout.num_experts;\nor its checkpoint's "
+      "folder, which with --layer also gives the bias");
+  add("--layer", "N", line.layer, "the layer that forward runs, or the one to take from --model")
+      ->transform(flags::Between(0, kMillion));
+  add_list("--options", "JSON", line.options,
+           "the request's other fields, which override --model and --layer");
+  AddTime(app, "--timeout", client.timeout, "seconds, or a number with a unit such as 500ms (60)");
+  add("--connections", "N", client.connections,
+      "the most connections that a large tensor is spread over (8)")
+      ->transform(flags::Between(1, 64));
+
+  app.option_defaults()->group("Access");
+  add("--tls-ca", "FILE", client.tls_ca,
+      "use TLS, and trust what these PEM certificates have signed");
+  add("--tls-cert", "FILE", client.tls_cert, "this client's certificate, for mutual TLS");
+  add("--tls-key", "FILE", client.tls_key, "its key");
+  add("--tls-server-name", "NAME", client.tls_server_name,
+      "the name in the server's certificate, if not the address's host");
+  add("--token-file", "FILE", client.token_file, "send the file's first token as the bearer token");
+  app.add_flag("--insecure", client.insecure,
+               "send it even without TLS to an address that is not loopback");
+
+  app.option_defaults()->group("Options of bench");
+  add("--filter", "TEXT", line.bench.filter,
+      "only the cases with this in their name; $ ends a name, a comma is \"or\"");
+  AddTime(app, "--seconds", line.bench.time, "for each case, and again for its echo (0.5)");
+  add("--rate", "N", line.bench.rate, "calls a second in the open loop (2000)")
+      ->transform(flags::Between(1, kMillion));
+  AddTime(app, "--spin", client.spin,
+          "how long to poll for an answer before sleeping; 0 for never (2.5ms)",
+          /*may_be_zero=*/true);
+  app.add_flag("--json", line.bench.json, "print a list of objects instead of a table");
 }
 
 absl::Status CheckComplete(const CommandLine& line) {
-  if (line.command == nullptr) return Misuse("no command given");
   const char* name = line.command->name;
   if (std::string_view(name) == "forward") {
     if (!line.model.empty()) return Misuse("forward takes no --model; give it to the server");
@@ -149,36 +121,29 @@ absl::Status CheckComplete(const CommandLine& line) {
 }  // namespace
 
 absl::StatusOr<CommandLine> ParseCommandLine(const std::vector<std::string>& arguments) {
-  CommandLine line;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const std::string& argument = arguments[i];
-    if (argument == "--help" || argument == "-h" || argument == "help") return CommandLine{};
-    if (argument == "--version") return CommandLine{.version = true};
-    absl::Status status;
-    if (!argument.starts_with('-')) {
-      status = SetCommand(argument, line);
-    } else if (argument == "--json") {
-      line.bench.json = true;
-    } else if (argument == "--insecure") {
-      line.client.insecure = true;
-    } else if (const size_t equals = argument.find('='); equals != std::string::npos) {
-      status = SetFlag(argument.substr(0, equals), argument.substr(equals + 1), line);
-    } else {
-      const bool has_value = i + 1 < arguments.size() && !arguments[i + 1].starts_with("--");
-      status = SetFlag(argument, has_value ? arguments[++i] : "", line);
-    }
-    if (!status.ok()) return status;
-  }
-  if (absl::Status status = CheckComplete(line); !status.ok()) return status;
-  return line;
-}
-
-std::string Usage() {
-  std::string text = "Usage: moectl COMMAND [FLAGS]\n\nCalls a moed server.\n\nCommands:\n";
+  std::string description = "Calls a moed server.\n\nCommands:\n";
+  std::vector<std::string> names;
   for (const Command& command : kCommands) {
-    absl::StrAppendFormat(&text, "  %-16s %s\n", command.name, command.summary);
+    absl::StrAppendFormat(&description, "  %-16s %s\n", command.name, command.summary);
+    names.emplace_back(command.name);
   }
-  return text + kFlags;
+  CommandLine line;
+  std::string name;
+  CLI::App app(description, "moectl");
+  flags::SetUp(app, MOED_VERSION);
+  app.footer(kExamples)->add_option("COMMAND", name, "one of the above")->type_name("");
+  AddFlags(app, line);
+  MOED_ASSIGN_OR_RETURN(line.text_to_print, flags::Parse(app, arguments));
+  if (name == "help") line.text_to_print = app.help();
+  if (!line.text_to_print.empty()) return line;
+  if (name.empty()) return Misuse("no command given");
+  line.command = std::ranges::find(kCommands, name, &Command::name);
+  if (line.command == std::end(kCommands)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("unknown command \"", name, "\"", flags::Advice(name, names)));
+  }
+  MOED_RETURN_IF_ERROR(CheckComplete(line));
+  return line;
 }
 
 }  // namespace moed::cli

@@ -26,8 +26,8 @@ struct Command {
 };
 
 struct CommandLine {
-  const Command* command = nullptr;  // null when help or the version was asked for
-  bool version = false;
+  std::string text_to_print;  // the answer to --help or --version, which replaces the command
+  const Command* command = nullptr;
   std::string server = kDefaultServer;
   std::string model;
   std::optional<int> layer;
@@ -40,7 +40,5 @@ struct CommandLine {
 
 // `arguments` leaves out the program's name.
 absl::StatusOr<CommandLine> ParseCommandLine(const std::vector<std::string>& arguments);
-
-std::string Usage();
 
 }  // namespace moed::cli

@@ -9,8 +9,8 @@ int main(int argc, char** argv) {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const absl::StatusOr<moed::cli::CommandLine> line =
       moed::cli::ParseCommandLine({argv + 1, argv + argc});
-  if (line.ok() && line->command == nullptr) {
-    std::cout << (line->version ? "moectl " MOED_VERSION "\n" : moed::cli::Usage());
+  if (line.ok() && !line->text_to_print.empty()) {
+    std::cout << line->text_to_print;
     return 0;
   }
   const absl::Status status = line.ok() ? moed::cli::RunCommand(*line) : line.status();

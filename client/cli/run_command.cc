@@ -18,6 +18,7 @@
 #include "moed/client/cpp/options.h"
 #include "moed/client/cpp/tensors.h"
 #include "moed/client/cpp/transport/messages.h"
+#include "moed/common/grpc_versions.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/models/checkpoint.h"
 
@@ -47,7 +48,7 @@ std::map<std::string, const v1::Tensor*> TensorsOf(const pb::Message& message) {
   for (const pb::FieldDescriptor* field : fields) {
     if (field->message_type() != v1::Tensor::descriptor()) continue;
     const pb::Message& tensor = message.GetReflection()->GetMessage(message, field);
-    tensors[field->name()] = static_cast<const v1::Tensor*>(&tensor);
+    tensors[std::string(field->name())] = static_cast<const v1::Tensor*>(&tensor);
   }
   return tensors;
 }
@@ -126,7 +127,7 @@ absl::Status FillRequest(const CommandLine& line, pb::Message& request) {
     MOED_ASSIGN_OR_RETURN(model, LoadModelConfig(line.model, line.layer));
     MOED_RETURN_IF_ERROR(AddModel(model, request));
   }
-  auto* forward = pb::DynamicCastToGenerated<v1::ForwardRequest>(&request);
+  auto* forward = dynamic_cast<v1::ForwardRequest*>(&request);
   if (forward != nullptr && line.layer.has_value()) forward->set_layer(*line.layer);
   for (const std::string& options : line.options) {
     const absl::Status status = ApplyOptions(options, request);
@@ -145,7 +146,7 @@ absl::Status FillRequest(const CommandLine& line, pb::Message& request) {
 absl::Status Print(const pb::Message& message, std::ostream& out = std::cout) {
   pb::util::JsonPrintOptions format;
   format.add_whitespace = true;
-  format.always_print_primitive_fields = true;
+  grpc_versions::PrintDefaults(format);
   format.preserve_proto_field_names = true;
   std::string json;
   const bool printed =

@@ -19,7 +19,8 @@ struct ClientOptions {
 
   // The most connections to one server, and threads, that a large tensor is spread over.
   int connections = 8;
-  // Keeps large tensors in the call's own messages too.
+  // Sends large tensors in the call's messages, instead of through shared memory or extra
+  // connections.
   bool always_inline = false;
   // How long a thread polls for an answer before it sleeps, which makes quick calls quicker. By
   // default 2.5 ms, or 0 in a process with fewer than four CPUs.
@@ -51,8 +52,9 @@ struct CallOptions {
   // The elements of the request's tensors, by field name, where they lie in the caller's memory.
   // The request then gives only shape and dtype; see EmptyTensor.
   std::map<std::string, std::span<const std::byte>> inputs;
-  // Memory for the elements of the response's tensors, with room for each at R's bound. The names
-  // are added to the request's `want`, and the response gives only shape and dtype.
+  // Memory for the elements of the response's tensors. Each needs room for the most rows that the
+  // call could produce. The names are added to the request's `want`, and the response gives only
+  // shape and dtype.
   std::map<std::string, std::span<std::byte>> outputs;
 };
 

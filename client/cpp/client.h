@@ -64,8 +64,9 @@ class Client {
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response,
                     const CallOptions& options = {}) const;
 
-  // Starts a call on a thread of the client's. The memory in `options` must live until the future
-  // is ready. The last of a client's copies, buffers and streams waits for such calls as it goes.
+  // Starts a call on one of the client's threads. The memory in `options` must live until the
+  // future is ready. Destroying the last of a client's copies, buffers and streams waits for such
+  // calls.
   template <typename Request>
   std::future<absl::StatusOr<ResponseTo<Request>>> CallAsync(Request request,
                                                              CallOptions options = {}) const {

@@ -43,7 +43,7 @@ std::string OptionNames(const pb::Descriptor& type) {
   std::vector<std::string> names;
   for (int i = 0; i < type.field_count(); ++i) {
     const pb::FieldDescriptor& field = *type.field(i);
-    if (field.message_type() != v1::Tensor::descriptor()) names.push_back(field.name());
+    if (field.message_type() != v1::Tensor::descriptor()) names.emplace_back(field.name());
   }
   return names.empty() ? "none" : absl::StrJoin(names, ", ");
 }
@@ -60,7 +60,7 @@ pb::Value WithFullEnumName(const pb::EnumDescriptor& type, pb::Value value) {
   for (int i = 0; i < type.value_count(); ++i) {
     const pb::EnumValueDescriptor& known = *type.value(i);
     if (given == ShortName(known) || given == absl::AsciiStrToLower(known.name())) {
-      value.set_string_value(known.name());
+      value.set_string_value(std::string(known.name()));
     }
   }
   return value;
@@ -79,11 +79,12 @@ std::string Expected(const pb::FieldDescriptor& field) {
 // Protobuf's own parser reads the value, into a message that has nothing else.
 bool Replace(const pb::FieldDescriptor& field, const pb::Value& value, pb::Message& message) {
   const pb::EnumDescriptor* enum_type = field.enum_type();
-  const std::string json = ToJson(enum_type ? WithFullEnumName(*enum_type, value) : value);
+  pb::Value object;
+  (*object.mutable_struct_value()->mutable_fields())[std::string(field.name())] =
+      enum_type ? WithFullEnumName(*enum_type, value) : value;
   const std::unique_ptr<pb::Message> parsed(message.New());
-  const std::string object = absl::StrCat("{\"", field.name(), "\":", json, "}");
   if (value.has_list_value() && !field.is_repeated()) return false;
-  if (!pb::util::JsonStringToMessage(object, parsed.get()).ok()) return false;
+  if (!pb::util::JsonStringToMessage(ToJson(object), parsed.get()).ok()) return false;
   message.GetReflection()->ClearField(&message, &field);
   message.MergeFrom(*parsed);
   return true;
@@ -115,8 +116,7 @@ template <typename Field>
 Field* MutableField(pb::Message& request, const std::string& name) {
   const pb::FieldDescriptor* field = request.GetDescriptor()->FindFieldByName(name);
   if (field == nullptr) return nullptr;
-  return pb::DynamicCastToGenerated<Field>(
-      request.GetReflection()->MutableMessage(&request, field));
+  return dynamic_cast<Field*>(request.GetReflection()->MutableMessage(&request, field));
 }
 
 // What the model leaves at its default stays as the caller set it.
@@ -163,10 +163,11 @@ absl::Status ApplyModel(const ModelOptions& model, pb::Message& request) {
   }
   const pb::FieldDescriptor* weigh_input = type.FindFieldByName("weigh_input");
   if (model.weigh_input && weigh_input != nullptr) reflection.SetBool(&request, weigh_input, true);
-  if (auto* unpermute = pb::DynamicCastToGenerated<v1::UnpermuteRequest>(&request)) {
+  if (auto* unpermute = dynamic_cast<v1::UnpermuteRequest*>(&request)) {
     if (model.weigh_input) unpermute->clear_weights();
   }
-  // Without its bias a model still routes, only differently, so nothing else would object.
+  // A model that lacks its bias would still route, but wrongly. An empty tensor makes the call fail
+  // until the caller supplies the real one.
   const pb::FieldDescriptor* forced_ids = type.FindFieldByName("forced_ids");
   const bool chooses = forced_ids != nullptr && !reflection.HasField(request, forced_ids);
   for (const std::string& name : model.inputs) {

@@ -72,8 +72,8 @@ class Stream::State {
     std::shared_ptr<transport::Pipe> pipe;  // which may have ended, with the answer already in it
   };
 
-  // Makes pipe_ an open one to this server: that of its pending calls, so that they keep their
-  // order.
+  // Makes sure that pipe_ is open to this server. Pending calls keep their pipe, so that the order
+  // of calls is preserved.
   absl::Status TurnTo(Server& server, const Terms& terms) {
     if (std::exchange(server_, &server) != &server) {
       pipe_ = nullptr;

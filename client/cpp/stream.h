@@ -12,7 +12,7 @@ namespace moed {
 class Client;
 
 // Calls over one Exchange stream, which cost less than unary ones and can be pipelined. They run
-// and are answered in the order sent. A stream is for one thread at a time, and starts none.
+// and are answered in the order sent. Use a stream from one thread at a time; it starts no threads.
 //
 // A call that the server refuses fails only those that would read its outputs. One that times out
 // or is cancelled ends the stream, as a lost connection does: the pending calls get UNAVAILABLE,
@@ -35,7 +35,7 @@ class Stream {
   // Sends and receives, while no other call is pending. A call that is safe to repeat is retried.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response,
                     const CallOptions& options = {});
-  // A call that the server only answers.
+  // Sends a message without an op, and waits for the empty answer.
   absl::Status Ping(const CallOptions& options = {});
 
   size_t pending() const;

@@ -1,31 +1,14 @@
 #include "moed/models/config/config_text.h"
 
+#include <algorithm>
+
 namespace moed::internal {
 namespace {
 
-bool ConsumePrefix(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
-char AsciiOrPlaceholder(char c) { return static_cast<unsigned char>(c) < 0x80 ? c : '?'; }
-
-std::string NarrowUtf16(std::string_view bytes, bool big_endian) {
-  const size_t low = big_endian ? 1 : 0;
-  std::string text;
-  for (; bytes.size() >= 2; bytes.remove_prefix(2)) {
-    text += bytes[1 - low] == 0 ? AsciiOrPlaceholder(bytes[low]) : '?';
-  }
-  return text;
-}
-
 std::string ToAscii(std::string_view bytes) {
-  if (ConsumePrefix(bytes, "\xFF\xFE")) return NarrowUtf16(bytes, /*big_endian=*/false);
-  if (ConsumePrefix(bytes, "\xFE\xFF")) return NarrowUtf16(bytes, /*big_endian=*/true);
-  ConsumePrefix(bytes, "\xEF\xBB\xBF");
-  std::string text;
-  for (const char c : bytes) text += AsciiOrPlaceholder(c);
+  std::string text(bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  std::ranges::replace_if(
+      text, [](unsigned char c) { return c >= 0x80; }, '?');
   return text;
 }
 

@@ -42,7 +42,8 @@ absl::StatusOr<Settings> Settings::Parse(std::string_view text) {
     *root = json::parse(ToStrictJson(text));
   } catch (const json::exception& error) {
     const std::string message = error.what();  // "[json.exception.NAME] CAUSE"
-    return absl::InvalidArgumentError("not JSON:" + message.substr(message.find(']') + 1, 200));
+    return absl::InvalidArgumentError("not JSON in UTF-8:" +
+                                      message.substr(message.find(']') + 1, 200));
   }
   if (!root->is_object()) {
     return absl::InvalidArgumentError("holds " + Show(*root) + ", expected a JSON object");

@@ -12,7 +12,7 @@
 
 namespace moed::internal {
 
-// So that a model's weights, given by mistake for its config, are not read to their end.
+// The limit stops us from reading a whole weights file that was given by mistake for a config.
 constexpr int kMaxConfigMib = 64;
 
 // Typed access to one object of a config.json, as one layer sees it. Reading never fails on the

@@ -13,7 +13,8 @@ namespace moed::internal {
 namespace {
 
 constexpr int64_t kPieceBytes = 4 << 20;
-// A transposed piece takes a short read from each of the file's rows, so a larger one takes fewer.
+// A transposed piece needs one short read from each of the file's rows, so larger pieces mean fewer
+// reads.
 constexpr int64_t kTransposedPieceBytes = 8 << 20;
 // So many of the file's rows are transposed at once, which fills whole cache lines of the piece.
 constexpr int64_t kStripRows = 64;

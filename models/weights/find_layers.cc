@@ -92,7 +92,7 @@ absl::StatusOr<FoundLayers> FindLayers(const TensorIndex& index, const Block& bl
   found.stem = stem;
   std::erase_if(found.dense,
                 [&](int layer) { return stacks.begin()->second.blocks.contains(layer); });
-  // A layer with neither kind of block has lost it, which planning that layer reports.
+  // A layer with neither a dense nor a MoE block is damaged. Planning that layer reports it.
   for (const int layer : seen[stem]) {
     if (!found.dense.contains(layer)) found.blocks.emplace(layer, names.front());
   }

@@ -21,7 +21,7 @@ std::vector<std::string> Expand(const std::string& before, const char* list,
   return names;
 }
 
-// Where there is none, the published name, for the error to give.
+// If the checkpoint has none of the names, this returns the published one, for the error message.
 std::string FirstPresent(const LayerBuilder& builder, const std::vector<std::string>& names) {
   const auto found = std::ranges::find_if(
       names, [&](const std::string& name) { return builder.Find(name) != nullptr; });
@@ -64,7 +64,8 @@ struct NamedForm {
   Form form;
 };
 
-// The form of which the checkpoint has the most names, so that an error gives the one it lacks.
+// Picks the form for which the checkpoint has the most tensors, so that an error names the tensor
+// that is missing.
 NamedForm PickForm(const LayerBuilder& builder, const std::vector<std::string>& owners,
                    std::span<const Form> forms, bool gated, int experts) {
   NamedForm best;

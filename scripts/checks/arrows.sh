@@ -4,16 +4,18 @@ source "$(dirname "$0")/../common.sh"
 
 # A file's folder, and the folders that it may include. The first row that matches decides.
 allowed='
+  common/                common/
   kernels/core/          kernels/core/
   kernels/               kernels/
   models/                models/ kernels/
   server/runtime/layers/ server/runtime/ models/ kernels/
   server/runtime/        server/runtime/ kernels/core/
   server/rpc/            server/rpc/ server/runtime/ server/version.h models/ kernels/ v1/
-  server/                server/ models/ kernels/core/ kernels/unpermute/ v1/
+  server/                server/ common/ models/ kernels/core/ kernels/unpermute/ v1/
   python/                python/ models/ kernels/
   client/cpp/            client/cpp/ models/ v1/ kernels/core/ kernels/op_list.h
-  client/cli/            client/ models/ v1/ kernels/core/ kernels/op_list.h
+  client/cli/            client/ bench/calls/ common/ models/ v1/ kernels/core/ kernels/op_list.h
+  bench/calls/           bench/calls/ client/cpp/ models/ v1/ kernels/core/
 '
 
 # Each line has a file and one of the project's headers that it includes.
@@ -23,7 +25,7 @@ includes() {
 }
 
 say "The arrows between folders"
-includes kernels models server client python | awk -v allowed="$allowed" '
+includes common kernels models server client python bench/calls | awk -v allowed="$allowed" '
   BEGIN { rows = split(allowed, row, "\n") }
   {
     for (i = 1; i <= rows; ++i) {

@@ -21,7 +21,7 @@ configure() {
 }
 refused "no component server" configure -DCOMPONENTS=server
 # Each part must do without the other's dependencies.
-configure -DCOMPONENTS=kernels -DCMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON >/dev/null
+configure -DCOMPONENTS=kernels -DCMAKE_DISABLE_FIND_PACKAGE_gRPC=ON >/dev/null
 configure -DCOMPONENTS=client -U 'CMAKE_DISABLE_*' \
   -DCMAKE_DISABLE_FIND_PACKAGE_{CUDAToolkit,hwy}=ON >/dev/null
 configure -DCOMPONENTS= -U 'CMAKE_DISABLE_*' >/dev/null

@@ -176,7 +176,8 @@ class Handlers::Bindings {
   absl::Status CheckComplete() const {
     for (int method = 0; method < service_.method_count(); ++method) {
       if (bound_[method].prototype != nullptr) continue;
-      return absl::InternalError(service_.method(method)->full_name() + " has no handler");
+      return absl::InternalError(
+          absl::StrCat(service_.method(method)->full_name(), " has no handler"));
     }
     return absl::OkStatus();
   }
@@ -198,7 +199,7 @@ Handlers::Handlers(Runtime& runtime, const ServedModel* model)
     : bindings_(std::make_unique<Bindings>(runtime, model)) {
   for (int i = 0; i < MoeService().method_count(); ++i) {
     const auto& method = *MoeService().method(i);
-    methods_.push_back({method.name(),
+    methods_.push_back({std::string(method.name()),
                         absl::StrCat("/", MoeService().full_name(), "/", method.name()),
                         method.client_streaming()});
   }

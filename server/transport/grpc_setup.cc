@@ -1,18 +1,12 @@
 #include "moed/server/transport/grpc_setup.h"
 
-#include <google/protobuf/stubs/logging.h>
 #include <grpc/grpc.h>
-#include <grpc/grpc_security.h>
-#include <grpc/support/log.h>
-#include <grpcpp/grpcpp.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_builder.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "moed/common/grpc_versions.h"
 
 namespace moed::server {
 namespace {
@@ -48,23 +42,18 @@ void SetKeepalive(const Limits& limits, grpc::ServerBuilder& builder) {
 }
 
 // gRPC's C++ credentials take their certificates once, or watch files that they do not check.
-class ReloadedTlsCredentials final : public grpc::ServerCredentials {
+class ReloadedTlsCredentials final : public grpc_versions::CoreCredentials {
  public:
-  explicit ReloadedTlsCredentials(const Access& access) : access_(access) {}
-
-  void SetAuthMetadataProcessor(
-      const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {}
+  explicit ReloadedTlsCredentials(const Access& access)
+      : CoreCredentials(Create(access, this)), access_(access) {}
 
  private:
-  int AddPortToServer(const std::string& address, grpc_server* server) override {
-    const auto request = access_.secrets()->tls.client_roots.empty()
+  static grpc_server_credentials* Create(const Access& access, void* self) {
+    const auto request = access.secrets()->tls.client_roots.empty()
                              ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
                              : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
-    grpc_server_credentials* const credentials = grpc_ssl_server_credentials_create_with_options(
-        grpc_ssl_server_credentials_create_options_using_config_fetcher(request, Fetch, this));
-    const int port = grpc_server_add_http2_port(server, address.c_str(), credentials);
-    grpc_server_credentials_release(credentials);
-    return port;
+    return grpc_ssl_server_credentials_create_with_options(
+        grpc_ssl_server_credentials_create_options_using_config_fetcher(request, Fetch, self));
   }
 
   // gRPC calls this before each handshake, under a lock of its own.
@@ -100,16 +89,6 @@ LibraryLog* library_log = nullptr;
 
 }  // namespace
 
-void ChooseGrpcExperiments() {
-  // With this experiment, 1.51 sets aside up to twice a connection's longest read. Later versions
-  // complain of a name that they do not know.
-  if (!grpc::Version().starts_with("1.51.")) return;
-  constexpr char kVariable[] = "GRPC_EXPERIMENTS";
-  const char* const given = std::getenv(kVariable);
-  const std::string chosen = absl::StrCat("-tcp_read_chunks,", given == nullptr ? "" : given);
-  setenv(kVariable, chosen.c_str(), /*overwrite=*/1);
-}
-
 std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits,
                                                       std::chrono::seconds connection_age) {
   // There is no matching grpc_shutdown, because after a large message it waits up to 10 s for an
@@ -134,11 +113,8 @@ std::shared_ptr<grpc::ServerCredentials> TcpCredentials(const Access& access) {
 
 void AdoptLibraryLogs(const Log& log) {
   library_log = new LibraryLog{log};  // never freed, since gRPC's threads outlive main
-  gpr_set_log_function([](gpr_log_func_args* line) { library_log->Write("grpc", line->message); });
-  google::protobuf::SetLogHandler(
-      [](google::protobuf::LogLevel, const char*, int, const std::string& text) {
-        library_log->Write("protobuf", text);
-      });
+  grpc_versions::RedirectLogs(
+      [](const char* library, const std::string& text) { library_log->Write(library, text); });
 }
 
 }  // namespace moed::server

@@ -15,10 +15,6 @@ class ServerCredentials;
 
 namespace moed::server {
 
-// Makes gRPC obey the size of our read buffers. It sets a variable of the environment, so it must
-// come before any thread is started and before gRPC is used.
-void ChooseGrpcExperiments();
-
 // A `connection_age` of 0 is none.
 std::unique_ptr<grpc::ServerBuilder> NewServerBuilder(const Limits& limits,
                                                       std::chrono::seconds connection_age);

@@ -1,12 +1,10 @@
 #include "moed/server/transport/secrets.h"
 
-#include <fcntl.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <utility>
 
@@ -17,7 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/server/runtime/base/file_descriptor.h"
+#include "moed/models/read_file.h"
 
 namespace moed::server {
 namespace {
@@ -30,17 +28,9 @@ struct FlagFile {
 
   // Without a byte order mark.
   absl::StatusOr<std::string> Read() const {
-    constexpr size_t kMostBytes = 4 << 20;
-    const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    std::string text;
-    std::array<char, 4096> block;
-    while (text.size() <= kMostBytes) {
-      const ssize_t size = file ? read(file.get(), block.data(), block.size()) : -1;
-      if (size < 0) return Error("cannot be read: " + LastSystemError());
-      if (size == 0) return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
-      text.append(block.data(), size);
-    }
-    return Error("is larger than 4 MiB");
+    const absl::StatusOr<std::string> text = ReadFile(path, /*max_mib=*/4);
+    if (text.ok()) return std::string(absl::StripPrefix(*text, "\xEF\xBB\xBF"));
+    return absl::InvalidArgumentError(absl::StrCat(flag, ": ", text.status().message()));
   }
 
   const char* flag;

@@ -34,7 +34,7 @@ TEST(Moectl, PrintsItsVersion) {
 
 TEST(Moectl, NamesWhatIsMissingFromTheCommandLine) {
   EXPECT_TRUE(FailedWith(RunMoectl({}), "no command"));
-  EXPECT_TRUE(FailedWith(RunMoectl({"rout"}), "unknown command \"rout\""));
+  EXPECT_TRUE(FailedWith(RunMoectl({"rout"}), "unknown command \"rout\"; did you mean route?"));
   EXPECT_TRUE(FailedWith(RunMoectl({"route", "--out=a"}), "route needs --in"));
   EXPECT_TRUE(FailedWith(RunMoectl({"route", "--in=a"}), "route needs --out"));
   EXPECT_TRUE(FailedWith(RunMoectl({"route", "--in", "--out=a"}), "--in needs a value"));
@@ -62,7 +62,10 @@ TEST(Moectl, AFailedRunNamesTheCauseAndLeavesOutAlone) {
            {"--timeout=0", "--timeout: is 0"},
            {"--connections=0", "--connections: is 0"},
            {"--json", "are for bench"},
-           {"--insecure=no", "--insecure takes no value"},
+           {"--insecure=", "--insecure needs a value"},
+           {"--insecure=maybe", "--insecure"},
+           {"--tiemout=1", "unknown flag --tiemout; did you mean --timeout?"},
+           {"--token", "did you mean --token-file?"},
            {"--model=" + scratch.Write("blank", ""), "blank: "},
            {"--model=" + scratch.Write("half", R"({"model_type": "mix)"), "half: "},
            {"--model=" + scratch.Write("weights", std::string(65 << 20, 'w')),
@@ -72,7 +75,7 @@ TEST(Moectl, AFailedRunNamesTheCauseAndLeavesOutAlone) {
            {"--tls-ca=" + scratch.Write("cut.pem", "-----BEGIN CERTIFICATE-----\nMIIB"),
             "cut.pem: holds no whole PEM CERTIFICATE"},
            {"--tls-key=" + scratch.Path("lone.key"), "lone.key: a client certificate and its key"},
-           {"--frobnicate", "unknown flag --frobnicate"},
+           {"--frobnicate", "unknown flag --frobnicate; see --help"},
            {"plan", "unexpected argument \"plan\""},
        }) {
     EXPECT_TRUE(FailedWith(RunMoectl(RouteWithoutServer(scratch, flag)), words)) << flag;
@@ -87,12 +90,12 @@ TEST_P(ServedTest, MoectlChainsOpsThroughFiles) {
   EXPECT_THAT(Value(ToFloats(rows["y"])), ElementsAre(3, 4, 1, 2));
   // The same file is input and output.
   Tensors combined = OutputsOf("unpermute", {"--in", out_path(), "--timeout=30"});
-  EXPECT_EQ(combined["x"].DebugString(), batch["x"].DebugString());
+  EXPECT_EQ(OneLine(combined["x"]), OneLine(batch["x"]));
 
   const Tensors chunks = {{"sizes", I32Tensor({2}, {1, 1})}, {"order", I32Tensor({2}, {1, 0})}};
   Tensors sorted =
       OutputsOf("sort-chunks", {"--in", out_path(), "--in", scratch().Save("chunks", chunks)});
-  EXPECT_EQ(sorted["y"].DebugString(), rows["y"].DebugString());
+  EXPECT_EQ(OneLine(sorted["y"]), OneLine(rows["y"]));
 }
 
 TEST_P(ServedTest, MoectlLetsTheLaterFileWinAndListsWhatItSkips) {

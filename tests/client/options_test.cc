@@ -21,9 +21,8 @@ TEST(Options, OverrideAModelFieldByField) {
   const auto request = RequestFor<v1::RouteRequest>(
       "deepseek_v3", R"({"router": {"renormalize": false, "groups": 0, "scale": 0},
                          "layout": {"align": 128}})");
-  EXPECT_EQ(request.router().ShortDebugString(),
-            "top_k: 8 score: SCORE_SIGMOID top_groups: 4 scale: 0");
-  EXPECT_EQ(request.layout().ShortDebugString(), "num_experts: 256 align: 128");
+  EXPECT_EQ(OneLine(request.router()), "top_k: 8 score: SCORE_SIGMOID top_groups: 4 scale: 0");
+  EXPECT_EQ(OneLine(request.layout()), "num_experts: 256 align: 128");
 }
 
 TEST(Options, NullClearsAndAListReplaces) {
@@ -57,7 +56,7 @@ TEST(Options, TakeEverySpellingOfNamesAndEnums) {
 }
 
 TEST(Options, AModelFillsOnlyWhatTheRequestHas) {
-  EXPECT_EQ(RequestFor<v1::PlanRequest>("llama4").ShortDebugString(), "layout { num_experts: 16 }");
+  EXPECT_EQ(OneLine(RequestFor<v1::PlanRequest>("llama4")), "layout { num_experts: 16 }");
   EXPECT_TRUE(RequestFor<v1::DispatchRequest>("llama4").weigh_input());
   EXPECT_EQ(RequestFor<v1::UnpermuteRequest>("llama4").ByteSizeLong(), 0);
 }

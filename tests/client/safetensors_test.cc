@@ -22,8 +22,7 @@ TEST(Safetensors, WhatIsWrittenIsReadBack) {
   const std::string path = scratch.Save("a", tensors);
   Tensors read = LoadTensors(path);
   ASSERT_EQ(read.size(), tensors.size());
-  for (const auto& [name, tensor] : tensors)
-    EXPECT_EQ(read[name].DebugString(), tensor.DebugString());
+  for (const auto& [name, tensor] : tensors) EXPECT_EQ(OneLine(read[name]), OneLine(tensor));
   EXPECT_EQ(Value(ReadFile(path)).find(tensors.at("wide").data()) % 8, 0);
 }
 

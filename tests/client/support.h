@@ -10,11 +10,13 @@
 #include "gtest/gtest.h"
 #include "moed/tests/support/folder.h"
 #include "moed/tests/support/process.h"
+#include "moed/tests/support/text.h"
 #include "moed/v1/tensor.pb.h"
 
 namespace moed::client_tests {
 
 using test::Eventually;
+using test::OneLine;
 using test::Process;
 using test::ProgramPath;
 using test::ServerProcess;

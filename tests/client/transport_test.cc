@@ -73,7 +73,7 @@ void ExpectSwaps(const Client& client, const std::string& x) {
         call(SwapOfSize(x.size()), {.inputs = {{"x", BytesIn(x)}}, .outputs = {{"y", RoomIn(y)}}}),
         absl::OkStatus());
     EXPECT_TRUE(y == Swapped(x) + "spare");
-    EXPECT_EQ(response.DebugString(),
+    EXPECT_EQ(OneLine(response),
               absl::StrCat("y {\n  shape: 2\n  shape: ", x.size() / 2, "\n  dtype: DTYPE_U8\n}\n"));
   }
 }

@@ -147,7 +147,7 @@ class Target {
 
   void CallWithAnyBytes(Choices& choose) {
     const auto& service = *v1::ExchangeRequest::descriptor()->file()->service(0);
-    const std::string& method = service.method(choose.Below(service.method_count()))->name();
+    const std::string method(service.method(choose.Below(service.method_count()))->name());
     const size_t slice_bytes = 1 + choose.Byte();
     const std::string request(choose.Rest().begin(), choose.Rest().end());
     const absl::StatusOr<std::string> response = server_->Call(method, request, slice_bytes);

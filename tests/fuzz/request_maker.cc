@@ -84,7 +84,7 @@ class RequestMaker {
     }
   }
 
-  bool Wanted(const std::string& name) {
+  bool Wanted(std::string_view name) {
     const auto among = [&](std::initializer_list<std::string_view> names) {
       return std::ranges::find(names, name) != names.end();
     };
@@ -141,7 +141,7 @@ class RequestMaker {
     }
   }
 
-  int IntOption(const std::string& name) {
+  int IntOption(std::string_view name) {
     if (name == "top_k" && !choose_.Mischief()) return top_k_;
     if (name == "layer" && !choose_.OneIn(16)) return choose_.Below(2);
     if (name == "num_experts" && !choose_.Mischief()) return experts_;
@@ -161,7 +161,7 @@ class RequestMaker {
   }
 
   std::string OutputName() {
-    return outputs_->field(choose_.Below(outputs_->field_count()))->name();
+    return std::string(outputs_->field(choose_.Below(outputs_->field_count()))->name());
   }
 
   void MakeSlice(v1::BufferSlice& slice) {
@@ -175,7 +175,7 @@ class RequestMaker {
   }
 
   // The role gives most tensors a plausible form. The rest have a shape that only their op knows.
-  Form FormOf(const std::string& name) {
+  Form FormOf(std::string_view name) {
     using enum Content;
     if (name == "x" && op_ == "forward" && !choose_.OneIn(16)) return {{tokens_, kModelWidth}};
     const int slots = choices_ == "mask" && op_ != "forward" ? experts_ : top_k_;

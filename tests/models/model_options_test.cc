@@ -25,12 +25,6 @@ RouterOptions RouterOf(const std::string& config, std::optional<int> layer = std
   return OptionsOf(config, layer).router;
 }
 
-std::string Utf16(const std::string& text, bool big_endian) {
-  std::string bytes = big_endian ? "\xFE\xFF" : "\xFF\xFE";
-  for (const char c : text) bytes += big_endian ? std::string{'\0', c} : std::string{c, '\0'};
-  return bytes;
-}
-
 TEST(ModelOptions, GivesDeepseekV3sRouter) {
   const ModelOptions model = Value(LoadModelConfig(SourcePath("tests/cases/routers/deepseek-v3")));
   EXPECT_EQ(model.model_type, "deepseek_v3");
@@ -171,8 +165,6 @@ TEST(ModelOptions, ReadsFilesAsEditorsAndPythonSaveThem) {
   ASSERT_EQ(want.num_experts, 12);
   for (const std::string& variant : {
            "\xEF\xBB\xBF" + plain,
-           Utf16(plain, /*big_endian=*/false),
-           Utf16(plain, /*big_endian=*/true),
            absl::StrReplaceAll(plain, {{"\n", "\r\n"}}),
            absl::StrReplaceAll(plain, {{"12", "12.0"}}),
            with(R"("time_step_limit": [-Infinity, Infinity], "loss": NaN)"),
@@ -187,6 +179,7 @@ TEST(ModelOptions, ReadsFilesAsEditorsAndPythonSaveThem) {
 TEST(ModelOptions, NamesWhatIsMalformed) {
   for (const auto& [config, words] : std::map<std::string, std::string>{
            {"", "not JSON"},
+           {std::string("\xFF\xFE{\0}\0", 6), "not JSON in UTF-8"},
            {"```json\n{}\n```", "line 1, column 1"},
            {"// a comment\n{}", "line 1, column 1"},
            {"{\"model_type\": \"mixtral\",\n}", "line 2"},

@@ -7,7 +7,7 @@ list(APPEND tests
   op_case.cc)
 add_executable(moed_server_tests ${tests})
 target_link_libraries(moed_server_tests PRIVATE
-  moed_server moed_reference moed_test_support GTest::gtest PkgConfig::MOED_CRYPTO)
+  moed_server moed_reference moed_test_support GTest::gtest OpenSSL::SSL)
 
 # For tsan.sh. Its instrumented copies of the threaded code take the place of the libraries' own.
 find_package(spdlog REQUIRED)
@@ -24,7 +24,7 @@ target_link_options(moed_server_tsan_tests PRIVATE -fsanitize=thread
   LINKER:--wrap=grpc_server_request_registered_call,--wrap=grpc_completion_queue_next
   LINKER:--wrap=grpc_server_request_call,--wrap=grpc_slice_new_with_user_data)
 target_link_libraries(moed_server_tsan_tests PRIVATE
-  moed_server moed_reference moed_test_support GTest::gtest PkgConfig::MOED_CRYPTO spdlog::spdlog)
+  moed_server moed_reference moed_test_support GTest::gtest OpenSSL::SSL spdlog::spdlog)
 
 add_test(NAME server.cpu COMMAND moed_server_tests --gtest_filter=-*/fake:*/cuda:FullBatch*)
 add_test(NAME server.fake COMMAND moed_server_tests --gtest_filter=*/fake)

@@ -108,8 +108,9 @@ TEST_F(Access, EachCallButHealthNeedsOneOfTheTokens) {
     const google::protobuf::ServiceDescriptor& service =
         *v1::GetInfoRequest::descriptor()->file()->pool()->FindServiceByName("moed.v1.Moe");
     for (int i = 0; i < service.method_count(); ++i) {
-      EXPECT_TRUE(Fails(stranger.CallRaw("/moed.v1.Moe/" + service.method(i)->name(), "").status(),
-                        StatusCode::kUnauthenticated, "authorization"));
+      EXPECT_TRUE(Fails(
+          stranger.CallRaw("/moed.v1.Moe/" + std::string(service.method(i)->name()), "").status(),
+          StatusCode::kUnauthenticated, "authorization"));
     }
     EXPECT_EQ(Health(stranger), "SERVING");
   }

@@ -23,7 +23,7 @@ template <class Response, class Request>
 absl::StatusOr<Response> Call(const Connection& connection, const std::string& text,
                               Request request = {}) {
   MOED_RETURN_IF_ERROR(MergeText(text, request));
-  const std::string& type = Request::descriptor()->name();
+  const std::string type(Request::descriptor()->name());
   Response response;
   MOED_RETURN_IF_ERROR(connection.Call(type.substr(0, type.rfind("Request")), request, response));
   return response;

@@ -115,8 +115,7 @@ TEST_P(Buffers, LoadInABufferIsAddedToAndACounterGetsEachCallOnce) {
   }
   v1::GetLoadResponse load;
   ASSERT_OK(connection().Call("GetLoad", v1::GetLoadRequest(), load));
-  EXPECT_EQ(load.counters(0).ShortDebugString(),
-            R"(name: "a" counts: 40 counts: 40 counts: 80 calls: 40)");
+  EXPECT_EQ(OneLine(load.counters(0)), R"(name: "a" counts: 40 counts: 40 counts: 80 calls: 40)");
 }
 
 TEST_P(Buffers, EverySliceIsCheckedAndARefusedCallWritesNothing) {
@@ -199,7 +198,7 @@ TEST_P(Buffers, StayWithinTheirQuotas) {
       Fails(buffers().Read(Slice(first)).status(), StatusCode::kResourceExhausted, "slice: "));
   EXPECT_OK(create("size: 2097152"));
   EXPECT_TRUE(Fails(create("size: 1"), StatusCode::kResourceExhausted, "handle: "));
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "buffers: 2 buffer_bytes: 8388608");
+  EXPECT_EQ(OneLine(Info().buffers()), "buffers: 2 buffer_bytes: 8388608");
   EXPECT_OK(buffers().Delete(first));
   EXPECT_OK(create("size: 6291456"));
 }
@@ -213,7 +212,7 @@ TEST_P(Buffers, AnExportKeepsTheMemoryOfADeletedHandle) {
   EXPECT_TRUE(Fails(buffers().Delete(handle), StatusCode::kNotFound, "handle"));
   EXPECT_EQ(buffers().Bytes(Slice(exported->buffer().handle())), "rows");
   EXPECT_OK(buffers().Delete(exported->buffer().handle()));
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "");
+  EXPECT_EQ(OneLine(Info().buffers()), "");
 }
 
 TEST_P(Buffers, GraphsDieWithABufferDeletedStraightAfterACall) {
@@ -247,7 +246,7 @@ TEST_P(Buffers, DeletingWhileClientsCallGivesEachTheAnswerOrNotFound) {
     EXPECT_TRUE(Eventually([&] { return calls > 2 * round; }));
     EXPECT_OK(buffers().Delete(handle));
   }
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "");
+  EXPECT_EQ(OneLine(Info().buffers()), "");
   EXPECT_EQ(Info().graphs().cached(), 0);
 }
 
@@ -256,8 +255,7 @@ TEST_P(Buffers, AnUnusedHandleExpiresAndItsMemoryComesBack) {
   ASSERT_OK(brief.status());
   EXPECT_EQ(brief->lease_seconds(), 0.05);
   EXPECT_EQ(brief->server_id(), Info().server_id());
-  EXPECT_TRUE(
-      Eventually([&] { return Info().buffers().ShortDebugString() == "expired_handles: 1"; }));
+  EXPECT_TRUE(Eventually([&] { return OneLine(Info().buffers()) == "expired_handles: 1"; }));
   EXPECT_TRUE(
       Fails(buffers().Read(Slice(brief->handle())).status(), StatusCode::kNotFound, "slice"));
 }
@@ -283,10 +281,10 @@ TEST_P(BufferLifetime, OneDeletedDuringACallLastsUntilItsEnd) {
   std::jthread client([&] { EXPECT_OK(StatusOf(CopyCase(Slice(from), Slice(to), 4))); });
   EXPECT_TRUE(Eventually([&] { return Info().running_calls() == 1; }));
   EXPECT_OK(buffers().Delete(from));
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "buffers: 1 buffer_bytes: 8");
+  EXPECT_EQ(OneLine(Info().buffers()), "buffers: 1 buffer_bytes: 8");
   fake().Stall(false);
   client.join();
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "buffers: 1 buffer_bytes: 4");
+  EXPECT_EQ(OneLine(Info().buffers()), "buffers: 1 buffer_bytes: 4");
   EXPECT_EQ(buffers().Bytes(Slice(to)), "rows");
 }
 
@@ -294,7 +292,7 @@ TEST_P(BufferLifetime, AFullDeviceFailsOneAndALostDeviceEndsHealth) {
   fake().largest_allocation = 100;
   EXPECT_TRUE(
       Fails(buffers().Create("size: 101").status(), StatusCode::kResourceExhausted, "memory: "));
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "");
+  EXPECT_EQ(OneLine(Info().buffers()), "");
   EXPECT_OK(buffers().Create("size: 100").status());
   fake().lost = true;
   EXPECT_TRUE(

@@ -1,9 +1,9 @@
 #include "moed/tests/server/connection.h"
 
 #include <grpcpp/create_channel.h>
-#include <grpcpp/impl/client_unary_call.h>
-#include <grpcpp/support/sync_stream.h>
+#include <grpcpp/generic/generic_stub.h>
 
+#include <atomic>
 #include <utility>
 
 #include "moed/server/transport/health.pb.h"
@@ -12,7 +12,6 @@ namespace moed::test {
 namespace {
 
 using grpc::ByteBuffer;
-using grpc::internal::RpcMethod;
 
 ByteBuffer BufferOf(const std::string& text) {
   const grpc::Slice bytes(text);
@@ -40,11 +39,19 @@ void Prepare(grpc::ClientContext& context, const ConnectionOptions& options,
   for (const auto& [name, value] : options.headers) context.AddMetadata(name, value);
 }
 
-absl::StatusOr<std::string> CallOnce(grpc::Channel& channel, grpc::ClientContext& context,
-                                     const std::string& path, const std::string& request) {
+absl::StatusOr<std::string> CallOnce(const std::shared_ptr<grpc::Channel>& channel,
+                                     grpc::ClientContext& context, const std::string& path,
+                                     const std::string& request) {
   ByteBuffer response;
-  const grpc::Status status = grpc::internal::BlockingUnaryCall(
-      &channel, {path.c_str(), RpcMethod::NORMAL_RPC}, &context, BufferOf(request), &response);
+  grpc::Status status;
+  grpc::CompletionQueue queue;
+  const auto call =
+      grpc::GenericStub(channel).PrepareUnaryCall(&context, path, BufferOf(request), &queue);
+  call->StartCall();
+  call->Finish(&response, &status, &status);
+  void* tag = nullptr;
+  bool ok = false;
+  queue.Next(&tag, &ok);
   if (!status.ok()) return StatusOf(status);
   return TextOf(response);
 }
@@ -84,7 +91,7 @@ absl::Status Connection::Call(const std::string& method, const Message& request,
   grpc::ClientContext context;
   Prepare(context, options_, timeout);
   const absl::StatusOr<std::string> bytes =
-      CallOnce(*channel_, context, method.starts_with('/') ? method : "/moed.v1.Moe/" + method,
+      CallOnce(channel_, context, method.starts_with('/') ? method : "/moed.v1.Moe/" + method,
                request.SerializeAsString());
   if (request_id != nullptr) *request_id = RequestIdOf(context);
   if (!bytes.ok() || response.ParseFromString(*bytes)) return bytes.status();
@@ -95,19 +102,42 @@ absl::StatusOr<std::string> Connection::CallRaw(const std::string& path,
                                                 const std::string& request) const {
   grpc::ClientContext context;
   Prepare(context, options_, kPatience);
-  return CallOnce(*channel_, context, path, request);
+  return CallOnce(channel_, context, path, request);
 }
 
 struct Exchange::State {
+  enum class Outcome : uint8_t { kPending, kDone, kFailed };
+
+  // Calls start(tag) and waits for that step. Two threads may wait, and take each other's events.
+  template <typename Start>
+  bool Await(Start start) {
+    std::atomic<Outcome> outcome = Outcome::kPending;
+    start(&outcome);
+    while (outcome == Outcome::kPending) {
+      void* tag = nullptr;
+      bool ok = false;
+      const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(5);
+      if (queue.AsyncNext(&tag, &ok, soon) != grpc::CompletionQueue::GOT_EVENT) continue;
+      *static_cast<std::atomic<Outcome>*>(tag) = ok ? Outcome::kDone : Outcome::kFailed;
+    }
+    return outcome == Outcome::kDone;
+  }
+
+  bool Read(ByteBuffer& bytes) {
+    return Await([&](void* tag) { stream->Read(&bytes, tag); });
+  }
+
+  grpc::CompletionQueue queue;
   grpc::ClientContext context;
-  std::unique_ptr<grpc::ClientReaderWriter<ByteBuffer, ByteBuffer>> stream;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
 };
 
 Exchange::Exchange(const Connection& connection, const char* path)
     : state_(std::make_unique<State>()) {
   Prepare(state_->context, connection.options_, Connection::kPatience);
-  state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
-      connection.channel_.get(), {path, RpcMethod::BIDI_STREAMING}, &state_->context));
+  state_->stream =
+      grpc::GenericStub(connection.channel_).PrepareCall(&state_->context, path, &state_->queue);
+  state_->Await([&](void* tag) { state_->stream->StartCall(tag); });
 }
 
 Exchange::~Exchange() {
@@ -116,18 +146,22 @@ Exchange::~Exchange() {
   Finish().IgnoreError();
 }
 
-bool Exchange::Send(const std::string& message) { return state_->stream->Write(BufferOf(message)); }
+bool Exchange::Send(const std::string& message) {
+  return state_->Await([&](void* tag) { state_->stream->Write(BufferOf(message), tag); });
+}
 
 bool Exchange::Receive(google::protobuf::Message& message) {
   ByteBuffer bytes;
-  return state_->stream->Read(&bytes) && message.ParseFromString(TextOf(bytes));
+  return state_->Read(bytes) && message.ParseFromString(TextOf(bytes));
 }
 
 absl::Status Exchange::Finish() {
-  const auto stream = std::move(state_->stream);
-  stream->WritesDone();
-  for (ByteBuffer unread; stream->Read(&unread);) unread.Clear();
-  return StatusOf(stream->Finish());
+  state_->Await([&](void* tag) { state_->stream->WritesDone(tag); });
+  for (ByteBuffer unread; state_->Read(unread);) unread.Clear();
+  grpc::Status status;
+  state_->Await([&](void* tag) { state_->stream->Finish(&status, tag); });
+  state_->stream = nullptr;
+  return StatusOf(status);
 }
 
 std::string Health(const Connection& connection, const std::string& service) {

@@ -43,10 +43,11 @@ void ExpectSettings(const Descriptor& message, const Settings<Options>& settings
     words.insert({text.substr(0, text.find(':')), text.substr(text.find(' ') + 1)});
   }
   for (int i = 0; i < message.field_count(); ++i) {
-    EXPECT_TRUE(words.contains(message.field(i)->name())) << message.field(i)->name();
+    EXPECT_TRUE(words.contains(std::string(message.field(i)->name()))) << message.field(i)->name();
     const auto* values = message.field(i)->enum_type();
     for (int j = 1; values != nullptr && j < values->value_count(); ++j) {
-      EXPECT_TRUE(words.contains(values->value(j)->name())) << values->value(j)->name();
+      EXPECT_TRUE(words.contains(std::string(values->value(j)->name())))
+          << values->value(j)->name();
     }
   }
 }

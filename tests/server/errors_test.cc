@@ -122,10 +122,10 @@ TEST_P(Errors, AGraphReportsEachRunsOwnFault) {
 }
 
 TEST_P(Errors, AHugeOutputIsRefusedBeforeAnyAllocation) {
-  const std::string before = Info().device_pool().DebugString();
+  const std::string before = OneLine(Info().device_pool());
   ExpectRefused(FixedRows((1 << 22) + 1), StatusCode::kResourceExhausted, "y: ");
   ExpectRefused(FixedRows(INT32_MAX), StatusCode::kResourceExhausted, "y: ");
-  EXPECT_EQ(Info().device_pool().DebugString(), before);
+  EXPECT_EQ(OneLine(Info().device_pool()), before);
 }
 
 TEST_P(Errors, TheMessageLimitHoldsBothWays) {
@@ -177,7 +177,7 @@ using DeviceFaults = Errors;
 TEST_P(DeviceFaults, AFailedCaptureFallsBackToEagerRuns) {
   fake().refuse_captures = true;
   for (int seed = 0; seed < 4; ++seed) EXPECT_OK(Check(RouteCase(4, seed)));
-  EXPECT_EQ(Info().graphs().ShortDebugString(), "failed_captures: 1 eager_runs: 4");
+  EXPECT_EQ(OneLine(Info().graphs()), "failed_captures: 1 eager_runs: 4");
 }
 
 TEST_P(DeviceFaults, RunningOutOfMemoryFailsOneCall) {
@@ -202,7 +202,7 @@ TEST_P(DeviceFaults, ALostDeviceEndsHealth) {
   Exchange watch(connection(), "/grpc.health.v1.Health/Watch");
   grpc::health::v1::HealthCheckResponse watched;
   ASSERT_TRUE(watch.Send("") && watch.Receive(watched));
-  EXPECT_EQ(watched.ShortDebugString(), "status: SERVING");
+  EXPECT_EQ(OneLine(watched), "status: SERVING");
   fake().lost = true;
   for (int turn = 0; turn < 2; ++turn) {
     EXPECT_TRUE(Fails(StatusOf(RouteCase(1, 1)), StatusCode::kUnavailable, "the device is lost"));
@@ -210,7 +210,7 @@ TEST_P(DeviceFaults, ALostDeviceEndsHealth) {
   EXPECT_EQ(Health(connection()), "NOT_SERVING");
   EXPECT_EQ(Health(connection(), "moed.v1.Moe"), "NOT_SERVING");
   EXPECT_TRUE(watch.Receive(watched));
-  EXPECT_EQ(watched.ShortDebugString(), "status: NOT_SERVING");
+  EXPECT_EQ(OneLine(watched), "status: NOT_SERVING");
 }
 
 TEST_P(DeviceFaults, AStalledDeviceQueuesCallsUpToTheLimit) {

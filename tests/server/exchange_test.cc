@@ -101,10 +101,10 @@ TEST_P(Streams, AMessageSeesWhatEarlierOnesLeftInBuffers) {
                                     Into("y", Slice(handle, 2))}));
   stream.Send(Message("id: 3 read_buffer { slice { " + Slice(handle) + " } }"));
   stream.Send(Message("id: 4"));
-  EXPECT_EQ(Next(stream).ShortDebugString(), "id: 1 write_buffer { }");
+  EXPECT_EQ(OneLine(Next(stream)), "id: 1 write_buffer { }");
   EXPECT_EQ(Next(stream).sort_chunks().y().buffer().offset(), 2);
   EXPECT_EQ(Next(stream).read_buffer().data(), "abba");
-  EXPECT_EQ(Next(stream).ShortDebugString(), "id: 4");
+  EXPECT_EQ(OneLine(Next(stream)), "id: 4");
 }
 
 // Swaps two bytes of a buffer into another place. An `order` past 1 fails on the device.

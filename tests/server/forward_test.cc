@@ -140,7 +140,7 @@ TEST_P(Layers, InfoDescribesTheModel) {
   model.clear_weight_bytes();
   model.mutable_layers(0)->clear_weight_bytes();
   EXPECT_EQ(
-      model.ShortDebugString(),
+      OneLine(model),
       R"(type: "deepseek_v3" layers { index: 1 prefix: "model.layers.1.mlp" hidden_size: 256 )"
       R"(inner_size: 256 shared_inner_size: 256 num_experts: 8 top_k: 2 weight_format: "fp8" )"
       R"(} moe_layers: 1 loaded: true)");

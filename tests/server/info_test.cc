@@ -51,13 +51,13 @@ TEST_P(About, InfoDescribesTheDeviceAndTheLimits) {
   Restart(
       {1 << 20, 2 << 20, 64 << 20, 3, 4, 5, 6, 7 << 20, 80 << 20, 9, 10, 11, 12, 13, 14, 15, 16});
   const v1::GetInfoResponse info = Info();
-  SCOPED_TRACE(info.DebugString());
+  SCOPED_TRACE(OneLine(info));
   EXPECT_EQ(info.version(), server::kVersion);
   EXPECT_NE(info.server_id(), first_id);
   EXPECT_TRUE(absl::StartsWith(info.device().name(), GetParam()));
   EXPECT_EQ(info.device().kind(), HasGraphs() ? v1::DEVICE_KIND_CUDA : v1::DEVICE_KIND_CPU);
   EXPECT_GT(info.device().memory_bytes(), 0);
-  EXPECT_EQ(info.limits().ShortDebugString(),
+  EXPECT_EQ(OneLine(info.limits()),
             "max_message_bytes: 1048576 max_output_bytes: 2097152 max_device_bytes: 67108864 "
             "max_pinned_bytes: 83886080 streams: 3 max_queue: 4 max_graphs: 5 max_load_counters: 6 "
             "max_host_bytes: 7340032 max_buffer_bytes: 9 max_buffers: 10 max_region_bytes: 11 "

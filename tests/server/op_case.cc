@@ -164,7 +164,8 @@ absl::StatusOr<Tensors> TensorsOf(const protobuf::Message& response, std::string
     if (field->message_type() != v1::Tensor::descriptor()) continue;
     const auto& message =
         static_cast<const v1::Tensor&>(response.GetReflection()->GetMessage(response, field));
-    MOED_ASSIGN_OR_RETURN(tensors[field->name()], FromMessage(field->name(), message, buffer));
+    const std::string name(field->name());
+    MOED_ASSIGN_OR_RETURN(tensors[name], FromMessage(name, message, buffer));
   }
   return tensors;
 }

@@ -24,7 +24,7 @@ class Ops : public ServerTest {
     ASSERT_OK(response.status()) << call.ToString();
     const MessagePointer parsed((*response)->New());
     ASSERT_OK(MergeText(expected, *parsed));
-    EXPECT_EQ((*response)->ShortDebugString(), parsed->ShortDebugString()) << call.ToString();
+    EXPECT_EQ(OneLine(**response), OneLine(*parsed)) << call.ToString();
   }
 };
 

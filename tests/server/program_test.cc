@@ -152,7 +152,7 @@ TEST(Program, BoundsGrpcsReadBuffersAndKeepsTheUsersExperiments) {
 }
 
 TEST(Program, PrintsHelpAndVersion) {
-  EXPECT_TRUE(Moed({"--help"}).Exits(0, "--listen=ADDR"));
+  EXPECT_TRUE(Moed({"--help"}).Exits(0, "--listen ADDR"));
   EXPECT_TRUE(Moed({"--version"}).Exits(0, std::string("moed ") + server::kVersion + "\n"));
 }
 
@@ -161,10 +161,13 @@ TEST(Program, ABadFlagIsNamed) {
        {"--device=gpu", "--device=cuda:-1", "--streams=0", "--threads=two",
         "--listen=", "--listen=127.0.0.1", "--listen=127.0.0.1:65536",
         "--listen=unix:", "--log-level", "--max-message-bytes=2GiB", "--max-output-bytes=1GB",
-        "--port=1", "--log-format=xml", "--allow-regions=1", "--metrics-listen=9090", "serve"}) {
+        "--port=1", "--log-format=xml", "--allow-regions=maybe", "--metrics-listen=9090", "serve",
+        "--insecure=", "--token-file="}) {
     EXPECT_TRUE(Moed({kAnyPort, "--device=cpu", flag}).Exits(1, flag.substr(0, flag.find('='))));
   }
   EXPECT_TRUE(Moed({"--a\nb"}).Exits(1, R"(--a\nb)"));
+  EXPECT_TRUE(Moed({"--max-qeueu=1"}).Exits(1, "did you mean --max-queue?"));
+  EXPECT_TRUE(Moed({"--token-file", "--insecure"}).Exits(1, "--token-file needs a value"));
 }
 
 TEST(Program, EachFlagSetsItsOwnValue) {
@@ -174,6 +177,7 @@ TEST(Program, EachFlagSetsItsOwnValue) {
                                                                        "--streams=3",
                                                                        "--max-queue=4",
                                                                        "--max-graphs=5",
+                                                                       "--max-load-counters=1",
                                                                        "--max-load-counters=6",
                                                                        "--drain-seconds=7",
                                                                        "--max-message-bytes=8KiB",
@@ -184,7 +188,7 @@ TEST(Program, EachFlagSetsItsOwnValue) {
                                                                        "--max-pinned-bytes=12",
                                                                        "--max-buffer-bytes=13",
                                                                        "--max-region-bytes=14",
-                                                                       "--max-buffers=15",
+                                                                       "--max-buffers=015",
                                                                        "--max-regions=16",
                                                                        "--max-exchanges=17",
                                                                        "--lease-seconds=18",

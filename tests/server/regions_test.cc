@@ -98,9 +98,9 @@ TEST_P(Regions, ABadRegionIsRefusedAndTakesNothing) {
   for (const auto& [text, code, field] : requests) {
     EXPECT_TRUE(Fails(buffers().Import(text).status(), code, field)) << text;
   }
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "");
+  EXPECT_EQ(OneLine(Info().buffers()), "");
   const std::string handle = buffers().ImportedHandle(object.Region(100, 8));
-  EXPECT_EQ(Info().buffers().ShortDebugString(), "regions: 1 region_bytes: 8");
+  EXPECT_EQ(OneLine(Info().buffers()), "regions: 1 region_bytes: 8");
   EXPECT_TRUE(Fails(buffers().Read(Slice(handle, 0, 9)).status(), StatusCode::kInvalidArgument,
                     "slice.size"));
   EXPECT_TRUE(Fails(buffers().Export(handle).status(), StatusCode::kFailedPrecondition, "handle"));
@@ -252,7 +252,7 @@ MOED_TEST_ON(HostExports, "cpu");
 class CudaIpc : public Regions {
  protected:
   static std::string RegionText(const v1::Region& region) {
-    return "region { " + region.ShortDebugString() + " }";
+    return "region { " + OneLine(region) + " }";
   }
 };
 

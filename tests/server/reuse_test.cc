@@ -155,7 +155,7 @@ TEST_P(Reuse, NothingIsAllocatedAfterWarmUp) {
   for (int round = 0; round < 3; ++round) {
     for (const OpCase& call : calls) ASSERT_OK(StatusOf(call));
   }
-  EXPECT_EQ(Info().device_pool().DebugString(), warm.device_pool().DebugString());
+  EXPECT_EQ(OneLine(Info().device_pool()), OneLine(warm.device_pool()));
   EXPECT_EQ(Info().pinned_pool().allocations(), warm.pinned_pool().allocations());
   EXPECT_EQ(fake().allocations, allocations);
 }

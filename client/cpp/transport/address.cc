@@ -2,11 +2,16 @@
 
 #include <arpa/inet.h>
 #include <netdb.h>
+#include <poll.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <filesystem>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -51,6 +56,52 @@ bool IsLoopback(const HostAndPort& place) {
          std::ranges::all_of(place.port, absl::ascii_isdigit);
 }
 
+using VisitSocket = absl::FunctionRef<void(const sockaddr&, socklen_t)>;
+
+// Returns false if a TCP address does not resolve.
+bool ForEachSocket(const std::string& address, VisitSocket visit) {
+  const std::vector<HostAndPort> hosts = HostsOf(address);
+  for (const auto& [host, port] : hosts) {
+    addrinfo hints{};
+    hints.ai_flags = AI_ADDRCONFIG;
+    hints.ai_socktype = SOCK_STREAM;
+    addrinfo* found = nullptr;
+    if (getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0) return false;
+    for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+      visit(*each->ai_addr, each->ai_addrlen);
+    }
+    freeaddrinfo(found);
+  }
+  return !hosts.empty();
+}
+
+// The bytes of sockaddr_un::sun_path, where an abstract socket's name follows a zero.
+std::string SocketPath(const std::string& address) {
+  std::string path(address.starts_with("unix:") ? 0 : 1, '\0');
+  for (size_t i = address.find(':') + 1; i < address.size(); ++i) {
+    const std::string code = address.substr(i + 1, 2);
+    const bool escaped =
+        address[i] == '%' && code.size() == 2 && std::ranges::all_of(code, absl::ascii_isxdigit);
+    path += escaped ? static_cast<char>(std::stoi(code, nullptr, 16)) : address[i];
+    if (escaped) i += 2;
+  }
+  return path;
+}
+
+bool Refuses(const sockaddr& address, socklen_t size, absl::Duration patience) {
+  const int probe = socket(address.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (probe < 0) return false;
+  int error = connect(probe, &address, size) == 0 ? 0 : errno;
+  pollfd writable = {.fd = probe, .events = POLLOUT};
+  const auto wait_ms = std::clamp<int64_t>(absl::ToInt64Milliseconds(patience), 0, 60'000);
+  if (error == EINPROGRESS && poll(&writable, 1, static_cast<int>(wait_ms)) == 1) {
+    socklen_t error_size = sizeof(error);
+    getsockopt(probe, SOL_SOCKET, SO_ERROR, &error, &error_size);
+  }
+  close(probe);
+  return error == ECONNREFUSED || error == ENOENT;
+}
+
 }  // namespace
 
 std::vector<std::string> SplitAddresses(const std::string& list) {
@@ -92,20 +143,26 @@ std::vector<HostAndPort> HostsOf(const std::string& address) {
   return hosts;
 }
 
+bool NobodyListens(const std::string& address, absl::Duration patience) {
+  if (IsUnixSocket(address)) {
+    sockaddr_un local = {.sun_family = AF_UNIX};
+    const size_t size = SocketPath(address).copy(local.sun_path, sizeof(local.sun_path));
+    return Refuses(reinterpret_cast<const sockaddr&>(local), offsetof(sockaddr_un, sun_path) + size,
+                   patience);
+  }
+  bool all_refuse = true;
+  const auto ask = [&](const sockaddr& each, socklen_t size) {
+    all_refuse = all_refuse && Refuses(each, size, patience);
+  };
+  return ForEachSocket(address, ask) && all_refuse;
+}
+
 std::vector<std::string> Resolve(const std::string& address) {
   std::vector<std::string> resolved;
-  for (const auto& [host, port] : HostsOf(address)) {
-    addrinfo hints{};
-    hints.ai_flags = AI_ADDRCONFIG;
-    hints.ai_socktype = SOCK_STREAM;
-    addrinfo* found = nullptr;
-    if (getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0) return {};
-    for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-      resolved.push_back(IpAndPort(*each->ai_addr, each->ai_addrlen));
-    }
-    freeaddrinfo(found);
-  }
-  return resolved;
+  const auto add = [&](const sockaddr& each, socklen_t size) {
+    resolved.push_back(IpAndPort(each, size));
+  };
+  return ForEachSocket(address, add) ? resolved : std::vector<std::string>();
 }
 
 std::string IpAndPort(const sockaddr& address, socklen_t size) {

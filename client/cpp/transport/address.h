@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
+
 namespace moed::transport {
 
 // The addresses in a list with commas, where a socket's path has gained its "unix:".
@@ -23,6 +25,10 @@ struct HostAndPort {
 };
 // None for a Unix socket, or where the address names a resolver of its own.
 std::vector<HostAndPort> HostsOf(const std::string& address);
+
+// Whether the address refuses connections, or names a socket that does not exist. A host that is
+// silent for all of `patience` may still have a server, and so may one whose handshake fails.
+bool NobodyListens(const std::string& address, absl::Duration patience);
 
 // Each IP:PORT that a TCP address stands for now.
 std::vector<std::string> Resolve(const std::string& address);

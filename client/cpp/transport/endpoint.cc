@@ -1,12 +1,10 @@
 #include "moed/client/cpp/transport/endpoint.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <limits>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/match.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/wrappers.pb.h"
@@ -15,9 +13,8 @@
 #include "grpcpp/client_context.h"
 #include "grpcpp/completion_queue.h"
 #include "grpcpp/create_channel.h"
-#include "grpcpp/impl/rpc_method.h"
+#include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/security/credentials.h"
-#include "grpcpp/support/async_unary_call.h"
 #include "moed/client/cpp/transport/credentials.h"
 #include "moed/client/cpp/transport/forks.h"
 #include "moed/client/cpp/transport/stalled_sockets.h"
@@ -26,25 +23,15 @@
 namespace moed::transport {
 namespace {
 
-constexpr char kUnreachable[] = "cannot reach a moed server at ";
+constexpr char kNeverArrived[] = "moed/never-arrived";  // a payload that marks a status
+constexpr char kHealthPath[] = "/grpc.health.v1.Health/Check";
 constexpr absl::Duration kProbeInterval = absl::Milliseconds(250);
 // How long a call may take to end after its deadline or cancellation, before its socket is suspect.
 constexpr absl::Duration kPatience = absl::Milliseconds(200);
 constexpr absl::Duration kErrandGrace = absl::Minutes(1);
+constexpr absl::Duration kStopCheckInterval = absl::Milliseconds(20);  // while connecting
 constexpr int kMaxConnections = 64;
 constexpr int kKeepaliveMs = 20'000;  // the server hangs up on pings under 5 s apart
-
-// gRPC has no flag for a call that never left, only these texts. Were they to change, fewer calls
-// would be retried, never more.
-bool FailedToConnect(const grpc::Status& status) {
-  constexpr const char* kCauses[] = {"failed to connect to all addresses",
-                                     "connections to all backends failing", "DNS resolution failed",
-                                     "errors resolving", "empty address list"};
-  const std::string message = status.error_message();
-  return status.error_code() == grpc::StatusCode::UNAVAILABLE &&
-         std::ranges::any_of(kCauses,
-                             [&](const char* cause) { return message.starts_with(cause); });
-}
 
 grpc::ChannelArguments ArgumentsFor(const Endpoint& endpoint) {
   constexpr int kNoLimit = std::numeric_limits<int>::max();
@@ -59,15 +46,16 @@ grpc::ChannelArguments ArgumentsFor(const Endpoint& endpoint) {
       std::clamp<int64_t>(absl::ToInt64Milliseconds(options.connect_timeout), 100, kNoLimit));
   // A shell's http_proxy is meant for the internet, not for a server in the same cluster.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Finds out a host that has vanished in the middle of a call.
+  // Pings detect a host that has vanished in the middle of a call.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   // By default gRPC stops after two pings, and so in the middle of a long call.
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  // Or channels to one address would share a connection.
+  // Without this, channels to the same address would share one connection.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // gRPC's retries cost every call some µs, and we need them only where gRPC picks the server.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, endpoint.is_balanced() ? 1 : 0);
-  // Never with borrowed memory, which the abandoned attempt could read after the call has returned.
+  // A message that borrows the caller's memory must not be retried, because the abandoned attempt
+  // could read that memory after the call has returned.
   arguments.SetInt(GRPC_ARG_PER_RPC_RETRY_BUFFER_SIZE, kMinBorrowedBytes - 1);
   if (endpoint.is_balanced()) arguments.SetLoadBalancingPolicyName("round_robin");
   if (!options.tls_server_name.empty() && !endpoint.is_unix_socket()) {
@@ -86,12 +74,10 @@ std::string TlsFiles(const ClientOptions& options) {
 
 absl::Status Unreachable(const Endpoint& endpoint, const std::string& cause) {
   const std::string tls = endpoint.is_unix_socket() ? "" : TlsFiles(endpoint.options());
-  return absl::UnavailableError(absl::StrCat(kUnreachable, endpoint.address(), tls, ": ", cause));
-}
-
-bool Blames(const absl::Status& status, int error) {
-  return NeverArrived(status) &&
-         absl::StrContains(status.message(), std::generic_category().message(error));
+  absl::Status status = absl::UnavailableError(
+      absl::StrCat("cannot reach a moed server at ", endpoint.address(), tls, ": ", cause));
+  status.SetPayload(kNeverArrived, absl::Cord());
+  return status;
 }
 
 bool NextWithinPatience(grpc::CompletionQueue& queue, void*& tag, bool& ok) {
@@ -106,19 +92,11 @@ Terms TermsWithin(absl::Duration timeout, std::stop_token stop) {
 }
 
 bool NeverArrived(const absl::Status& status) {
-  return absl::IsUnavailable(status) && absl::StartsWith(status.message(), kUnreachable);
+  return status.GetPayload(kNeverArrived).has_value();
 }
 
 bool WasInterrupted(const absl::Status& status) {
   return absl::IsUnavailable(status) && !NeverArrived(status);
-}
-
-bool WasRefused(const absl::Status& status) {
-  return Blames(status, ECONNREFUSED) || Blames(status, ENOENT);
-}
-
-bool MayBeFalseAlarm(const absl::Status& status) {
-  return Blames(status, ENOENT) || Blames(status, EINTR);
 }
 
 Endpoint::Endpoint(std::string address, const ClientOptions& options, bool has_peers)
@@ -135,24 +113,23 @@ Endpoint::~Endpoint() { closing_.request_stop(); }
 absl::StatusOr<grpc::ByteBuffer> Endpoint::Call(const std::string& path,
                                                 const grpc::ByteBuffer& request, const Terms& terms,
                                                 int connection) {
-  return PastFalseAlarm([&] { return CallOnce(path, request, terms, connection); });
-}
-
-absl::StatusOr<grpc::ByteBuffer> Endpoint::CallOnce(const std::string& path,
-                                                    const grpc::ByteBuffer& request,
-                                                    const Terms& terms, int connection) {
-  grpc::CompletionQueue queue;
   grpc::ClientContext context;
   MOED_ASSIGN_OR_RETURN(const auto used, Start(context, terms, connection));
+  grpc::ByteBuffer response;
+  const grpc::Status status = Unary(*used, context, path, request, response, terms);
+  MOED_RETURN_IF_ERROR(Conclude(status, *used, terms));
+  return response;
+}
+
+grpc::Status Endpoint::Unary(const Connection& used, grpc::ClientContext& context,
+                             const std::string& path, const grpc::ByteBuffer& request,
+                             grpc::ByteBuffer& response, const Terms& terms) {
+  grpc::CompletionQueue queue;
   context.set_deadline(absl::ToChronoTime(terms.deadline));
   const std::stop_callback cancel(terms.stop, [&] { context.TryCancel(); });
-  grpc::ByteBuffer response;
   grpc::Status status;
-  // What generated stubs call.
-  const std::unique_ptr<grpc::ClientAsyncResponseReader<grpc::ByteBuffer>> call(
-      grpc::internal::ClientAsyncResponseReaderHelper::Create<grpc::ByteBuffer>(
-          used->channel.get(), &queue, {path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC},
-          &context, request));
+  const auto call =
+      grpc::GenericStub(used.channel).PrepareUnaryCall(&context, path, request, &queue);
   call->StartCall();
   call->Finish(&response, &status, &status);
   void* tag = nullptr;
@@ -169,8 +146,7 @@ absl::StatusOr<grpc::ByteBuffer> Endpoint::CallOnce(const std::string& path,
           }
         }
       });
-  MOED_RETURN_IF_ERROR(Conclude(status, *used, terms));
-  return response;
+  return status;
 }
 
 absl::Status Endpoint::Call(const Message& request, Message& response, const Terms& terms) {
@@ -180,14 +156,14 @@ absl::Status Endpoint::Call(const Message& request, Message& response, const Ter
 }
 
 absl::Status Endpoint::CheckHealth(const Terms& terms) {
-  // These two have the fields of grpc.health.v1's messages, which a program may also link.
+  // These wrappers have the same wire format as grpc.health.v1's messages. Generating those here
+  // would clash with a program that links its own copy.
   google::protobuf::StringValue service;
   google::protobuf::Int32Value serving;
   constexpr int kServing = 1;
   service.set_value("moed.v1.Moe");
   MOED_ASSIGN_OR_RETURN(const grpc::ByteBuffer sent, Encode(service));
-  MOED_ASSIGN_OR_RETURN(grpc::ByteBuffer received,
-                        Call("/grpc.health.v1.Health/Check", sent, terms));
+  MOED_ASSIGN_OR_RETURN(grpc::ByteBuffer received, Call(kHealthPath, sent, terms));
   MOED_RETURN_IF_ERROR(Decode(received, serving));
   if (serving.value() == kServing) return absl::OkStatus();
   return absl::UnavailableError(address_ + " is NOT_SERVING");
@@ -200,10 +176,49 @@ absl::StatusOr<std::shared_ptr<const Connection>> Endpoint::Start(grpc::ClientCo
   if (!IsPrintableAscii(terms.request_id)) {
     return absl::InvalidArgumentError("request_id: is not printable ASCII");
   }
-  MOED_ASSIGN_OR_RETURN(std::shared_ptr<const Connection> used, Connect(connection));
+  MOED_ASSIGN_OR_RETURN(std::shared_ptr<const Connection> used, Open(connection));
+  if (used->channel->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_READY) {
+    const absl::Time given_up = absl::Now() + options_.connect_timeout;
+    absl::Status status = Connect(*used, terms);
+    // gRPC 1.51 takes a mutex between connect() and reading its errno. A contended one can leave
+    // ENOENT or EINTR there, which fails a connection to a server that is up. So an attempt that
+    // has failed early is made once more.
+    if (NeverArrived(status) && absl::Now() < given_up) {
+      MOED_ASSIGN_OR_RETURN(used, Open(connection));
+      status = Connect(*used, terms);
+    }
+    if (NeverArrived(status)) MarkDown();
+    MOED_RETURN_IF_ERROR(status);
+  }
   if (!used->authorization.empty()) context.AddMetadata("authorization", used->authorization);
   if (!terms.request_id.empty()) context.AddMetadata("x-request-id", terms.request_id);
   return used;
+}
+
+// A call's status does not say whether the call was sent. So no call starts before its channel has
+// connected, and a failure here is known to have sent nothing.
+absl::Status Endpoint::Connect(const Connection& used, const Terms& terms) {
+  grpc::Channel& channel = *used.channel;
+  for (const grpc_connectivity_state passing : {GRPC_CHANNEL_IDLE, GRPC_CHANNEL_CONNECTING}) {
+    while (channel.GetState(/*try_to_connect=*/true) == passing) {
+      if (terms.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
+      if (absl::Now() >= terms.deadline) return TimedOut(terms, &used);
+      const absl::Time until = std::min(terms.deadline, absl::Now() + kStopCheckInterval);
+      if (channel.WaitForStateChange(passing, absl::ToChronoTime(until))) break;
+    }
+  }
+  if (channel.GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_TRANSIENT_FAILURE) {
+    return absl::OkStatus();
+  }
+  // Only a failed call reports the cause, so this makes one that has no effect.
+  grpc::ClientContext context;
+  const grpc::Slice empty;
+  grpc::ByteBuffer ignored;
+  const grpc::Status cause = Unary(used, context, kHealthPath, {&empty, 1}, ignored, terms);
+  if (cause.ok()) return absl::OkStatus();
+  silent_ = false;
+  Discard(used);
+  return Unreachable(*this, cause.error_message());
 }
 
 absl::Status Endpoint::Conclude(const grpc::Status& status, const Connection& used,
@@ -220,12 +235,10 @@ absl::Status Endpoint::Conclude(const grpc::Status& status, const Connection& us
   if (terms.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
   // Either side's timer may cancel a call just before the other's fires.
   if (absl::Now() + absl::Milliseconds(2) >= terms.deadline) return TimedOut(terms, &used);
-  const bool never_left = FailedToConnect(status);
-  if (never_left || !is_balanced()) {
+  if (!is_balanced()) {
     Discard(used);
     MarkDown();
   }
-  if (never_left) return Unreachable(*this, status.error_message());
   return absl::UnavailableError(
       absl::StrCat(address_, " did not finish the call: ", status.error_message()));
 }
@@ -261,7 +274,7 @@ void Endpoint::Detach(const Terms& callers, std::function<void(const Terms&)> er
   errands_.Post([terms = std::move(terms), errand = std::move(errand)] { errand(terms); });
 }
 
-absl::StatusOr<std::shared_ptr<const Connection>> Endpoint::Connect(int index) {
+absl::StatusOr<std::shared_ptr<const Connection>> Endpoint::Open(int index) {
   const std::lock_guard lock(mutex_);
   if (connections_[index] != nullptr) return connections_[index];
   MOED_ASSIGN_OR_RETURN(const Credentials read, ReadCredentials(options_));
@@ -289,7 +302,7 @@ void Endpoint::Discard(const Connection& failed) {
   std::ranges::swap_ranges(connections_, discarded);
 }
 
-// The first probe is at once, since a timeout may mean no more than a short deadline.
+// The first probe is sent at once, because a timeout may only mean that the deadline was short.
 void Endpoint::MarkDown() {
   if (!has_peers_) return;
   down_ = true;

@@ -34,20 +34,9 @@ struct Terms {
 
 Terms TermsWithin(absl::Duration timeout, std::stop_token stop = {});
 
-// UNAVAILABLE is one or the other: the call surely did not run, or it may have.
+// Each UNAVAILABLE is one of two kinds: the call was never sent, or it was sent and may have run.
 bool NeverArrived(const absl::Status& status);
 bool WasInterrupted(const absl::Status& status);
-// Whether the address itself said that no server is there, as opposed to saying nothing.
-bool WasRefused(const absl::Status& status);
-
-// gRPC 1.51 takes a mutex between connect() and reading its errno. A contended one can leave ENOENT
-// or EINTR there, which fails a connection to a server that is up. Such an attempt is made again.
-bool MayBeFalseAlarm(const absl::Status& status);
-auto PastFalseAlarm(const auto& attempt) {
-  auto result = attempt();
-  if (MayBeFalseAlarm(result.status())) result = attempt();
-  return result;
-}
 
 struct Connection {
   std::shared_ptr<grpc::Channel> channel;
@@ -81,7 +70,7 @@ class Endpoint {
   absl::Status Call(const Message& request, Message& response, const Terms& terms);
   absl::Status CheckHealth(const Terms& terms);
 
-  // The steps of Call, for streams. Start adds the headers to `context`.
+  // The steps of Call, for streams. Start connects, and adds the headers to `context`.
   absl::StatusOr<std::shared_ptr<const Connection>> Start(grpc::ClientContext& context,
                                                           const Terms& terms, int connection = 0);
   absl::Status Conclude(const grpc::Status& status, const Connection& used, const Terms& terms);
@@ -99,10 +88,11 @@ class Endpoint {
   void Detach(const Terms& callers, std::function<void(const Terms&)> errand);
 
  private:
-  absl::StatusOr<grpc::ByteBuffer> CallOnce(const std::string& path,
-                                            const grpc::ByteBuffer& request, const Terms& terms,
-                                            int connection);
-  absl::StatusOr<std::shared_ptr<const Connection>> Connect(int index);
+  grpc::Status Unary(const Connection& used, grpc::ClientContext& context, const std::string& path,
+                     const grpc::ByteBuffer& request, grpc::ByteBuffer& response,
+                     const Terms& terms);
+  absl::StatusOr<std::shared_ptr<const Connection>> Open(int index);
+  absl::Status Connect(const Connection& used, const Terms& terms);
   void Discard(const Connection& failed);
   void MarkDown();
   void Probe();

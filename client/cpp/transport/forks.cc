@@ -16,8 +16,8 @@ bool is_forked_child = false;  // set while the child has only one thread
 void StartGrpc() {
   static std::once_flag started;
   std::call_once(started, [] {
-    // Never undone, or destroying the last client would shut gRPC down, which can wait 10 s for a
-    // poller that a large message started.
+    // There is no matching grpc_shutdown. Otherwise destroying the last client would shut gRPC
+    // down, which can wait 10 s for a poller that a large message has started.
     grpc_init();
     pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
   });

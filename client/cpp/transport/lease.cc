@@ -17,7 +17,7 @@
 namespace moed::transport {
 namespace {
 
-// Every third of the lease, so that one renewal may fail.
+// Renews after a third of the lease, so that the buffer survives one failed renewal.
 void RenewLater(Endpoint& endpoint, const std::shared_ptr<const v1::Buffer>& buffer) {
   const absl::Duration interval = std::clamp(absl::Seconds(buffer->lease_seconds()) / 3,
                                              absl::Milliseconds(10), absl::Hours(1));
@@ -34,7 +34,7 @@ void DeleteHandle(Endpoint& endpoint, const std::string& handle) {
   v1::DeleteBufferRequest request;
   request.set_handle(handle);
   v1::DeleteBufferResponse response;
-  // A server that has let one call wait gets no second turn of that length.
+  // If the last call to this server timed out, the destructor waits only briefly.
   const absl::Duration timeout =
       endpoint.is_silent() ? absl::Milliseconds(100) : endpoint.options().connect_timeout;
   endpoint.Call(request, response, TermsWithin(timeout)).IgnoreError();

@@ -1,11 +1,13 @@
 #include "moed/client/cpp/transport/load.h"
 
+#include <algorithm>
 #include <list>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::transport {
@@ -44,7 +46,11 @@ absl::StatusOr<std::vector<Endpoint*>> Distinct(const std::vector<Endpoint*>& en
     absl::Status status = endpoint->Call(v1::GetInfoRequest(), info, terms);
     // The connection may be to a server that has since gone.
     if (WasInterrupted(status)) status = endpoint->Call(v1::GetInfoRequest(), info, terms);
-    if (WasRefused(status)) continue;
+    if (NeverArrived(status)) {
+      const absl::Duration patience =
+          std::min(endpoint->options().connect_timeout, terms.deadline - absl::Now());
+      if (NobodyListens(endpoint->address(), patience)) continue;
+    }
     MOED_RETURN_IF_ERROR(status);
     if (ids.insert(info.server_id()).second) distinct.push_back(endpoint);
   }
@@ -70,12 +76,14 @@ absl::Status Gather(const std::vector<Endpoint*>& endpoints, const v1::GetLoadRe
                     v1::GetLoadResponse& response, const Terms& terms) {
   std::map<std::string, v1::LoadCounter> sums;
   absl::Status unknown_name;
-  absl::Status added;  // `remove` goes on past a mismatch, since it is the way to end one
+  // A mismatch does not stop the loop, because `remove` is how a caller clears one.
+  absl::Status added;
   for (Endpoint* endpoint : endpoints) {
     v1::GetLoadResponse part;
     const absl::Status status = endpoint->Call(request, part, terms);
     if (absl::IsNotFound(status)) {
-      unknown_name = status;  // no call with that counter has had its turn there
+      // This server has not had a call with that counter yet.
+      unknown_name = status;
       continue;
     }
     MOED_RETURN_IF_ERROR(status);

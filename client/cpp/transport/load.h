@@ -5,8 +5,9 @@
 
 namespace moed::transport {
 
-// Calls take turns, so a counter is the sum over all servers. One that refuses connections has lost
-// its counts and is left out. Any other failure fails the call, since the sum would be short.
+// Calls are spread over the servers, so a counter is the sum over all of them. A server that
+// refuses connections has lost its counts and is left out. Any other failure fails the call,
+// because the sum would be too small.
 absl::Status SumLoad(Servers& servers, const v1::GetLoadRequest& request,
                      v1::GetLoadResponse& response, const Terms& terms);
 

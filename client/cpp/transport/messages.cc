@@ -87,7 +87,8 @@ std::string HandleIn(const Message& request) {
 
 Repeatable RepeatabilityOf(const Message& request) {
   if (request.GetDescriptor() == v1::ReadBufferRequest::descriptor()) return Repeatable::kAlways;
-  // The first attempt could still use a buffer after the second one's answer has handed it back.
+  // If it were repeated, the first attempt could still be writing to a buffer after the caller has
+  // had the second one's answer.
   if (!HandleIn(request).empty()) return Repeatable::kNever;
   for (const FieldDescriptor* field : FieldsSetIn(request)) {
     if (field->name() == "reset" || field->name() == "remove") return Repeatable::kNever;

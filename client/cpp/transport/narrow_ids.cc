@@ -9,7 +9,7 @@
 namespace moed::transport {
 namespace {
 
-// Those in a buffer are out of the client's reach.
+// Ids in a server's buffer are left alone, because the client cannot rewrite them.
 bool IsNarrow(const v1::Tensor& tensor) {
   const v1::Dtype dtype = tensor.dtype();
   return (dtype == v1::DTYPE_I8 || dtype == v1::DTYPE_U8 || dtype == v1::DTYPE_I16) &&
@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Message>> WidenIds(const Method& method, const Me
   for (const FieldDescriptor* field : method.id_fields) {
     if (!IsNarrow(TensorIn(request, *field))) continue;
     v1::Tensor& tensor = MutableTensorIn(*widened, *field);
-    if (const auto input = options.inputs.extract(field->name())) {
+    if (const auto input = options.inputs.extract(std::string(field->name()))) {
       tensor.mutable_data()->append(reinterpret_cast<const char*>(input.mapped().data()),
                                     input.mapped().size());
     }

@@ -7,8 +7,7 @@
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 #include "grpcpp/completion_queue.h"
-#include "grpcpp/impl/rpc_method.h"
-#include "grpcpp/support/async_stream.h"
+#include "grpcpp/generic/generic_stub.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::transport {
@@ -38,11 +37,9 @@ class GrpcPipe final : public Pipe {
   absl::Status Start(const Terms& terms) {
     MOED_ASSIGN_OR_RETURN(connection_, endpoint_.Start(context_, terms));
     sending_ = true;
-    call_.reset(
-        grpc::internal::ClientAsyncReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>::Create(
-            connection_->channel.get(), &queue_,
-            {"/moed.v1.Moe/Exchange", grpc::internal::RpcMethod::BIDI_STREAMING}, &context_,
-            /*start=*/true, &sending_));
+    call_ = grpc::GenericStub(connection_->channel)
+                .PrepareCall(&context_, "/moed.v1.Moe/Exchange", &queue_);
+    call_->StartCall(&sending_);
     return Await(terms, /*reads=*/false, [&] { return !sending_; });
   }
 
@@ -179,7 +176,7 @@ class GrpcPipe final : public Pipe {
   Spinner spinner_{endpoint_.options()};
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>> call_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
   int unanswered_ = 0;
   bool sending_ = false;
   bool reading_ = false;
@@ -193,11 +190,9 @@ class GrpcPipe final : public Pipe {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Pipe>> Pipe::Open(Endpoint& endpoint, const Terms& terms) {
-  return PastFalseAlarm([&]() -> absl::StatusOr<std::shared_ptr<Pipe>> {
-    auto pipe = std::make_shared<GrpcPipe>(endpoint);
-    MOED_RETURN_IF_ERROR(pipe->Start(terms));
-    return pipe;
-  });
+  auto pipe = std::make_shared<GrpcPipe>(endpoint);
+  MOED_RETURN_IF_ERROR(pipe->Start(terms));
+  return pipe;
 }
 
 }  // namespace moed::transport

@@ -16,9 +16,9 @@ class Pipe {
   // Returns when gRPC is done with the message. Meanwhile it collects answers, or a server that
   // waits to send one would never read on.
   virtual absl::Status Write(const grpc::ByteBuffer& message, const Terms& terms) = 0;
-  // Gives the answers that came before the end even after it.
+  // Answers that arrived before the stream ended can still be read afterwards.
   virtual absl::StatusOr<grpc::ByteBuffer> Read(const Terms& terms) = 0;
-  // After a quiet spell it looks whether the server has hung up, so that no call is sent in vain.
+  // If the stream has been idle, this first checks whether the server has hung up.
   virtual bool IsOpen() = 0;
 };
 

@@ -14,7 +14,7 @@ namespace {
 
 namespace pb = google::protobuf;
 
-// So that a staged tensor suits the widest loads.
+// Staged tensors are aligned for the kernels' widest loads.
 size_t Aligned(size_t size) { return (size + 255) / 256 * 256; }
 
 bool CarriesBytes(const FieldDescriptor& field) {
@@ -44,8 +44,8 @@ absl::Status CheckNoInputIsOwed(const Message& request) {
     if (!IsTensor(*field)) continue;
     const v1::Tensor& tensor = TensorIn(request, *field);
     if (tensor.dtype() != v1::DTYPE_UNSPECIFIED || tensor.ByteSizeLong() > 0) continue;
-    return absl::InvalidArgumentError(
-        field->name() + ": is set but empty; give the tensor, or clear the field to go without it");
+    return absl::InvalidArgumentError(absl::StrCat(
+        field->name(), ": is set but empty; give the tensor, or clear the field to go without it"));
   }
   return absl::OkStatus();
 }
@@ -147,7 +147,8 @@ absl::StatusOr<grpc::ByteBuffer> PlacedCall::Encode(const Message& request,
     if (method_.is_op) MOED_RETURN_IF_ERROR(Want(*rest, name));
     inline_outputs_.push_back({field, bytes});
   }
-  // Beside readable tensors, those in `data` are what keeps the answer from being readable too.
+  // The server answers with readable values only if no input uses `data`. So when some inputs are
+  // readable, the others must stay in `data`.
   if (!HasTensor(*rest, IsReadable)) {
     if (method_.is_op) MOED_RETURN_IF_ERROR(Failed(Stage(*rest, inputs)));
   } else if (!options.outputs.empty()) {
@@ -197,7 +198,7 @@ absl::Status PlacedCall::Stage(Message& rest, std::vector<Attachment>& inputs) {
   for (const Destination& output : inline_outputs_) {
     if (!stages_output(output)) continue;
     staged_outputs_.push_back({output, used});
-    PlaceOutput(rest, output.field->name(), carve(output.bytes.size()));
+    PlaceOutput(rest, std::string(output.field->name()), carve(output.bytes.size()));
   }
   std::erase_if(inputs, stages_input);
   std::erase_if(inline_outputs_, stages_output);
@@ -213,20 +214,21 @@ absl::Status PlacedCall::Decode(grpc::ByteBuffer& answer, Message& response) {
     tensor.clear_buffer();
     const auto size = static_cast<size_t>(ByteSize(tensor));
     if (size > destination.bytes.size()) {
-      return absl::InternalError(destination.field->name() + ": is larger than its slice");
+      return absl::InternalError(
+          absl::StrCat(destination.field->name(), ": is larger than its slice"));
     }
     if (size > 0) targets.push_back({destination.bytes.first(size), offset});
   }
   absl::Status status = server_.staging.Drain(*block_, targets, terms_);
   block_is_free_ = status.ok();
   if (!absl::IsNotFound(status) && !NeverArrived(status)) return status;
-  // The op has run, which those two would deny.
+  // The op has already run, but both of those errors would tell the caller that it has not.
   return absl::UnavailableError(absl::StrCat("the answer was lost: ", status.message()));
 }
 
 absl::Status PlacedCall::Failed(const absl::Status& status) const {
   if (!absl::IsNotFound(status) || block_ == nullptr) return status;
-  // Or it is one of the caller's own buffers that is missing.
+  // If the staging block still exists, the missing buffer is one of the caller's own.
   if (Touch(server_.endpoint, block_->handle(), terms_).ok()) return status;
   server_.staging.DropIdle();
   return absl::AbortedError("the server has restarted, and the call has not run");

@@ -9,8 +9,8 @@
 
 namespace moed::transport {
 
-// One attempt at a call, which picks the way for each tensor: in the message, without a copy where
-// that saves anything, or through a staging block.
+// One attempt at a call. It decides how each tensor travels: in the message, borrowed instead of
+// copied if it is large, or through a staging block.
 class PlacedCall {
  public:
   PlacedCall(Server& server, const Method& method, Terms terms,
@@ -20,7 +20,8 @@ class PlacedCall {
   const Method& method() const { return method_; }
   const Terms& terms() const { return terms_; }
 
-  // All three give ABORTED where the staging block was an earlier server's, and the op has not run.
+  // These three return ABORTED if the server has restarted and lost the staging block. The op has
+  // not run in that case.
 
   // Stages the large inputs, and gives the message to send, which points into the others.
   absl::StatusOr<grpc::ByteBuffer> Encode(const Message& request, const CallOptions& options);

@@ -36,7 +36,7 @@ Servers::Servers(std::string address, const ClientOptions& options)
     servers_.push_back(std::make_unique<Server>(each, options, addresses.size() > 1, task_pool_));
   }
   home_ = servers_.front().get();
-  // Or clients that make one call each would all pick the first server.
+  // Start at a random server. Otherwise clients that make one call each would all pick the first.
   if (servers_.size() > 1) turn_ = std::random_device()();
 }
 
@@ -58,7 +58,8 @@ absl::Status Servers::Try(const Message& request, Choice choice, const Terms& te
   MOED_RETURN_IF_ERROR(CheckNotForked());
   const std::string handle = servers_.size() > 1 ? HandleIn(request) : "";
   const bool moves_home = choice == Choice::kHome && handle.empty() && preferred == nullptr;
-  // One timeout is too little reason to part new buffers from those that the home has.
+  // A client's buffers should stay on one server, so a home that has timed out is checked again
+  // before another takes its place.
   if (Server& home = *home_; moves_home && home.endpoint.is_down() && HoldsBuffers(home)) {
     home.endpoint.Recheck();
   }

@@ -22,7 +22,7 @@ struct Server {
   Staging staging;
 };
 
-// Where a call goes that names no buffer.
+// How to choose the server for a call that names no buffer.
 enum class Choice : uint8_t {
   kNextInTurn,
   kHome,  // the same server as the last such call while it serves, so that buffers stay together

@@ -8,8 +8,8 @@
 
 namespace moed::transport {
 
-// Waking a thread is a large part of a quick call. So a wait first polls without sleeping, unless
-// the last one outlasted that time, or many threads are waiting.
+// Waking a thread takes a large part of a quick call. So a wait first polls without sleeping,
+// unless the previous wait was longer than the polling time or many threads are waiting.
 class Spinner {
  public:
   explicit Spinner(const ClientOptions& options);

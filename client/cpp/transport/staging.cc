@@ -16,7 +16,7 @@ constexpr size_t kMinStripedBytes = 1 << 20;
 constexpr size_t kMinSharedBytes = kMinBorrowedBytes;
 constexpr absl::Duration kMaxIdleTime = absl::Seconds(5);
 
-// At most a quarter more, so that batches of similar sizes share a block.
+// Rounds a size up by at most a quarter, so that batches of similar sizes share a block.
 size_t BlockSize(size_t size) {
   const size_t step = std::bit_floor(size) / 4;
   return (size + step - 1) / step * step;
@@ -118,7 +118,7 @@ absl::StatusOr<std::unique_ptr<Lease>> Staging::Take(size_t size, const Terms& t
   if (can_share_) {
     Lease::Result block = Lease::CreateShared(endpoint_, BlockSize(size), {}, terms);
     if (block.ok() || EndsTheCall(block.status())) return block;
-    // Such as a server in a container with a /dev/shm of its own.
+    // The server cannot map our memory, for example because its container has its own /dev/shm.
     if (!absl::IsResourceExhausted(block.status())) can_share_ = false;
     if (size < kMinStripedBytes) return nullptr;
   }

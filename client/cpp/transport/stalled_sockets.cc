@@ -80,7 +80,7 @@ void CutStalledSockets(const std::string& address) {
   absl::SleepFor(kWatchTime);
   for (const auto& [number, backlog] : watched) {
     if (!leads_there(number)) continue;
-    // Through a copy, since the number may be closed and given to another socket at any time.
+    // Work on a duplicate, because another thread may close this descriptor and reuse its number.
     const int copy = fcntl(number, F_DUPFD_CLOEXEC, 0);
     if (leads_there(copy) && BacklogOfFull(copy) == backlog) shutdown(copy, SHUT_RDWR);
     close(copy);

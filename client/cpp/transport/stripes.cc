@@ -17,7 +17,8 @@ constexpr size_t kPage = 4096;
 
 size_t DivideUp(size_t dividend, size_t divisor) { return (dividend + divisor - 1) / divisor; }
 
-// Into about as many equal pieces for each stripe, so that the stripes finish together.
+// Splits the extents so that each stripe gets about the same number of equal pieces, and all finish
+// together.
 template <typename Byte>
 std::vector<Extent<Byte>> Cut(std::span<const Extent<Byte>> extents, size_t stripes) {
   size_t total = 0;

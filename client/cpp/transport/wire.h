@@ -13,7 +13,7 @@
 
 namespace moed::transport {
 
-// Fewer bytes are cheaper to copy than to track.
+// Below this size, copying a tensor is cheaper than borrowing its memory.
 constexpr size_t kMinBorrowedBytes = 64 << 10;
 
 // A field, either a tensor or `bytes`, that is sent besides a message's own.
