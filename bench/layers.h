@@ -27,6 +27,7 @@ inline constexpr std::array kLayerShapes = {
     LayerShape{"qwen3-moe/bf16", 128, 2048, 768, DType::kBF16, kTop8},
     LayerShape{"qwen3-moe/fp8", 128, 2048, 768, DType::kF8E4M3, kTop8},
     LayerShape{"deepseek-v3/fp8", 256, 7168, 2048, DType::kF8E4M3, kDeepSeekV3Router},
+    LayerShape{"kimi-k2/fp8", 384, 7168, 2048, DType::kF8E4M3, SigmoidRouter(8, 2.827F)},
     LayerShape{"mixtral/bf16", 8, 4096, 14336, DType::kBF16, {.top_k = 2, .renormalize = true}},
     LayerShape{"gpt-oss/mxfp4",
                128,

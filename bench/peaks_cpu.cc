@@ -3,6 +3,10 @@
 #include <benchmark/benchmark.h>
 
 #include "moed/kernels/core/cpu/targets.h"
+#include "moed/kernels/experts/amx/products.h"
+#ifdef __x86_64__
+#include "moed/kernels/experts/amx/instructions.h"
+#endif
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moed/bench/peaks_cpu.cc"
@@ -59,7 +63,23 @@ void ReadOnCpu(const std::byte* from, size_t bytes) {
   HWY_DYNAMIC_DISPATCH(ReadStreams)(from, bytes);
 }
 
-double MultiplyOnCpu() { return HWY_DYNAMIC_DISPATCH(MultiplyRegisters)(); }
+double MultiplyOnCpu() {
+#ifdef __x86_64__
+  namespace amx = internal::amx;
+  if (amx::Usable()) {
+    constexpr int kRounds = 1 << 16;
+    const amx::Tiles tiles;
+    for (int round = 0; round < kRounds; ++round) {
+      amx::MultiplyTiles<0, 4, 6>();
+      amx::MultiplyTiles<1, 5, 6>();
+      amx::MultiplyTiles<2, 4, 7>();
+      amx::MultiplyTiles<3, 5, 7>();
+    }
+    return 2.0 * 4 * kRounds * amx::kTileRows * amx::kTileRows * amx::kStepInputs;
+  }
+#endif
+  return HWY_DYNAMIC_DISPATCH(MultiplyRegisters)();
+}
 
 }  // namespace moed::bench
 #endif

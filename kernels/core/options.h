@@ -12,7 +12,7 @@ namespace moed {
 
 enum class Scope : uint8_t {
   kEverywhere,
-  kLibrary,  // no request carries it, because the server works it out
+  kLibrary,  // no request carries it: the server works it out, or keeps the default
 };
 
 // Options that several ops take under one name. kName is their class in Python.

@@ -37,22 +37,20 @@ MOED_HOST_DEVICE float Clamped(float value, float limit) {
 }
 
 // kSilu and kSwigluOai, with no branch for each value.
-class Swiglu {
- public:
+struct Swiglu {
   MOED_HOST_DEVICE explicit Swiglu(const ExpertOptions& options)
-      : limit_(LimitOf(options)),
-        alpha_(options.activation == ExpertActivation::kSwigluOai ? options.alpha : 1),
-        addend_(options.activation == ExpertActivation::kSwigluOai ? 1 : 0) {}
+      : limit(LimitOf(options)),
+        alpha(options.activation == ExpertActivation::kSwigluOai ? options.alpha : 1),
+        addend(options.activation == ExpertActivation::kSwigluOai ? 1 : 0) {}
 
   MOED_HOST_DEVICE float operator()(float g, float u) const {
-    g = Capped(g, limit_);
-    return g * Logistic(alpha_ * g) * (Clamped(u, limit_) + addend_);
+    g = Capped(g, limit);
+    return g * Logistic(alpha * g) * (Clamped(u, limit) + addend);
   }
 
- private:
-  float limit_;
-  float alpha_;
-  float addend_;
+  float limit;
+  float alpha;
+  float addend;
 };
 
 MOED_HOST_DEVICE float Activate(const ExpertOptions& options, float g, float u) {

@@ -2,7 +2,7 @@
 
 #include "moed/kernels/core/check.h"
 #include "moed/kernels/experts/experts_internal.h"
-#include "moed/kernels/plan/plan.h"
+#include "moed/kernels/plan/plan_internal.h"
 #include "moed/kernels/unpermute/unpermute.h"
 
 namespace moed {
@@ -22,7 +22,13 @@ Matrices MatricesOf(const ExpertMatrices& stack, bool transposed, int inputs) {
 
 // What a BF16 model computes is rounded to BF16 between the steps, and all else stays in F32: the
 // product of g and u overflows F16.
-Tensor EnqueueIntoScratch(ProjectStage stage, Launcher& launcher) {
+Tensor EnqueueIntoScratch(ProjectStage stage, int tokens, Launcher& launcher) {
+  const Operand& source = stage.source;
+  if (tokens > Experts::kMaxInvariantTokens && stage.matrices.dtype == DType::kF8E4M3 &&
+      source.dtype == DType::kBF16) {
+    stage.source_codes = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.width);
+    stage.source_scales = launcher.Scratch<float>(source.rows);
+  }
   stage.target_dtype = stage.source.dtype == DType::kBF16 ? DType::kBF16 : DType::kF32;
   Tensor target;
   launcher.Require(target, stage.target_dtype, {stage.rows, stage.width()});
@@ -38,12 +44,39 @@ Tensor EnqueueProjections(ProjectStage up, const ExpertOptions& options,
   if (options.gated() && !options.interleaved) up.matrices.halves = 2;
   up.finish = Finish::kActivation;
   up.options = options;
-  const Tensor inner = EnqueueIntoScratch(up, launcher);
-  return EnqueueIntoScratch({.matrices = MatricesOf(weights.down, options.transposed, up.width()),
-                             .source = EnqueueOperand(inner, launcher),
-                             .rows = up.rows,
-                             .offsets = up.offsets},
-                            launcher);
+  // Smaller calls have tiles of nearly equal cost, and would only lose the time to clear the words.
+  if (up.rows > 32) up.tiles_taken = launcher.Scratch<uint32_t>(2);
+  const int tokens = up.source.rows;
+  const Tensor inner = EnqueueIntoScratch(up, tokens, launcher);
+  return EnqueueIntoScratch(
+      {.matrices = MatricesOf(weights.down, options.transposed, up.width()),
+       .source = EnqueueOperand(inner, launcher),
+       .rows = up.rows,
+       .offsets = up.offsets,
+       .lone = {up.lone.ids, up.lone.first_expert},
+       .tiles_taken = up.tiles_taken == nullptr ? nullptr : up.tiles_taken + 1,
+       .second = true},
+      tokens, launcher);
+}
+
+// Tells `up` which rows each expert takes, and fills in the row of each slot.
+void EnqueuePlan(const ExpertOptions& options, const Experts::Inputs& inputs,
+                 const Tensor& slot_rows, ProjectStage& up, Launcher& launcher) {
+  if (up.source.rows == 1 && up.rows <= LoneToken::kMostSlots) {
+    up.lone = {ChoicesOf({.ids = inputs.ids}), options.first_expert, slot_rows.as<int32_t>()};
+    return;
+  }
+  const int experts = static_cast<int>(inputs.experts.gate_up.values.shape[0]);
+  Plan::Outputs plan{.slot_rows = slot_rows};
+  launcher.Require(plan.offsets, DType::kI32, {experts + 1});
+  launcher.Require(plan.row_tokens, DType::kI32, {up.rows});
+  if (options.weigh_input) launcher.Require(plan.row_slots, DType::kI32, {up.rows});
+  const LayoutOptions layout{.num_experts = options.first_expert + experts,
+                             .first_expert = options.first_expert};
+  Plan::Enqueue({layout}, {.ids = inputs.ids}, plan, launcher);
+  up.offsets = plan.offsets.as<int32_t>();
+  up.row_tokens = plan.row_tokens.as<int32_t>();
+  up.row_slots = plan.row_slots.as<int32_t>();
 }
 
 }  // namespace
@@ -68,25 +101,14 @@ Tensor EnqueueDenseExpert(const ExpertOptions& options, const ExpertWeights& wei
 void EnqueueRoutedExperts(const ExpertOptions& options, const Experts::Inputs& inputs,
                           const Operand& x, const Residual& residual, const Tensor& answer,
                           Launcher& launcher) {
-  const int experts = static_cast<int>(inputs.experts.gate_up.values.shape[0]);
-  const int rows = static_cast<int>(inputs.ids.shape.elements());
-  Plan::Outputs plan;
-  launcher.Require(plan.offsets, DType::kI32, {experts + 1});
-  launcher.Require(plan.slot_rows, DType::kI32, inputs.ids.shape);
-  launcher.Require(plan.row_tokens, DType::kI32, {rows});
-  if (options.weigh_input) launcher.Require(plan.row_slots, DType::kI32, {rows});
-  const LayoutOptions layout{.num_experts = options.first_expert + experts,
-                             .first_expert = options.first_expert};
-  Plan::Enqueue({layout}, {.ids = inputs.ids}, plan, launcher);
-
-  const ProjectStage up{.source = x,
-                        .rows = rows,
-                        .offsets = plan.offsets.as<int32_t>(),
-                        .row_tokens = plan.row_tokens.as<int32_t>(),
-                        .slot_weights = options.weigh_input ? Floats(inputs.weights) : FloatArray(),
-                        .row_slots = plan.row_slots.as<int32_t>()};
+  ProjectStage up{.source = x,
+                  .rows = static_cast<int>(inputs.ids.shape.elements()),
+                  .slot_weights = options.weigh_input ? Floats(inputs.weights) : FloatArray()};
+  Tensor slot_rows;
+  launcher.Require(slot_rows, DType::kI32, inputs.ids.shape);
+  EnqueuePlan(options, inputs, slot_rows, up, launcher);
   const Unpermute::Inputs terms{.y = EnqueueProjections(up, options, inputs.experts, launcher),
-                                .slot_rows = plan.slot_rows,
+                                .slot_rows = slot_rows,
                                 .weights = options.weigh_input ? Tensor() : inputs.weights,
                                 .residual = residual.rows,
                                 .residual_weights = residual.weights};

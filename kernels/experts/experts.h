@@ -34,9 +34,10 @@ struct ExpertWeights {
 };
 
 // Runs each token through the experts that it names, and sums their answers by weight in slot
-// order. A token's bits do not depend on the rest of its batch.
+// order. A token's bits do not depend on the rest of a batch of up to kMaxInvariantTokens.
 struct Experts {
   static constexpr std::string_view kName = "experts";
+  static constexpr int kMaxInvariantTokens = 256;
 
   struct Options {
     ExpertOptions experts;

@@ -6,17 +6,17 @@
 #include "moed/kernels/core/cpu/parallel.h"
 #include "moed/kernels/core/cpu/targets.h"
 #include "moed/kernels/experts/activation.h"
+#include "moed/kernels/experts/amx/products.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moed/kernels/experts/project_cpu.cc"
 #include "hwy/foreach_target.h"
+#include "moed/kernels/core/cpu/math-inl.h"
 #include "moed/kernels/experts/products_cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 namespace {
-
-constexpr int kColumnsAtOnce = 256;
 
 void LoadToken(const Operand& source, int64_t row, bool unzipped, float* to) {
   const int padded = RoundUp(source.width, kStepValues);
@@ -30,27 +30,86 @@ void LoadToken(const Operand& source, int64_t row, bool unzipped, float* to) {
   }
 }
 
-// `sums` has the columns' outputs in the matrix's order, with up's from kColumnsAtOnce on when they
-// are a half of their own.
-void StoreColumns(const ProjectStage& stage, int expert, int row, int first, int count,
-                  const float* sums) {
-  HWY_ALIGN float values[kColumnsAtOnce] = {};
-  const bool pairs = stage.gated() && stage.options.interleaved;
-  const int up = pairs ? 1 : stage.gated() ? kColumnsAtOnce : 0;
-  const float input_weight = stage.InputWeight(row);
-  for (int i = 0; i < count; ++i) {
-    const float* sum = sums + (pairs ? 2 * i : i);
-    values[i] = Finished(stage, sum[0] * input_weight + stage.Bias(expert, first + i, 0),
-                         sum[up] * input_weight + stage.Bias(expert, first + i, 1));
+// A NaN stays one.
+Floats Capped(Floats values, Floats limit) {
+  return hn::IfThenElse(hn::Gt(values, limit), limit, values);
+}
+
+Floats FinishedLanes(const ProjectStage& stage, Floats first, Floats up) {
+  if (stage.finish == Finish::kNone) return first;
+  if (stage.gated() && stage.options.activation <= ExpertActivation::kSwigluOai) {
+    const Swiglu swiglu(stage.options);
+    const Floats limit = Splat(swiglu.limit);
+    const Floats g = Capped(first, limit);
+    const Floats u = hn::Neg(Capped(hn::Neg(Capped(up, limit)), limit));
+    return hn::Mul(hn::Mul(g, Sigmoid(hn::Mul(Splat(swiglu.alpha), g))),
+                   hn::Add(u, Splat(swiglu.addend)));
   }
-  HWY_ALIGN std::byte narrow[sizeof(values)];
-  Narrow(stage.target_dtype, values, count, narrow, 0);
-  const int64_t size = SizeOf(stage.target_dtype);
-  std::memcpy(static_cast<std::byte*>(stage.target) + (int64_t{row} * stage.width() + first) * size,
-              narrow, count * size);
+  HWY_ALIGN float lanes[2][kLanes];
+  hn::Store(first, kFloats, lanes[0]);
+  hn::Store(up, kFloats, lanes[1]);
+  for (int i = 0; i < kLanes; ++i) lanes[0][i] = Finished(stage, lanes[0][i], lanes[1][i]);
+  return hn::Load(kFloats, lanes[0]);
+}
+
+int OutputsPerColumn(const ProjectStage& stage) {
+  return stage.gated() && stage.options.interleaved ? 2 : 1;
+}
+
+template <DType kType>
+void StoreColumnsAs(const ProjectStage& stage, const RowGroup& group, const ColumnSums& sums) {
+  const Matrices& matrices = stage.matrices;
+  const bool pairs = OutputsPerColumn(stage) == 2;
+  const int up = (matrices.halves - 1) * ColumnSums::kMostColumns;
+  HWY_ALIGN float biases[ColumnSums::kPitch] = {};
+  for (int half = 0; matrices.bias && half < matrices.halves; ++half) {
+    Widen(matrices.bias.dtype, matrices.bias.data,
+          int64_t{group.expert} * matrices.outputs + stage.OutputOf(sums.first_column, half),
+          sums.columns * OutputsPerColumn(stage), biases + int64_t{half} * up);
+  }
+  for (int row = 0; row < group.rows; ++row) {
+    const Floats weight = Splat(stage.InputWeight(group.first_row + row));
+    const auto biased = [&](int at) HWY_ATTR {
+      const Floats sum = hn::Load(kFloats, sums.values + row * ColumnSums::kPitch + at);
+      return hn::Add(hn::Mul(sum, weight), hn::Load(kFloats, biases + at));
+    };
+    const int64_t start = int64_t{group.first_row + row} * stage.width() + sums.first_column;
+    for (int i = 0; i < sums.columns; i += kLanes) {
+      const Pair both =
+          pairs ? Unzip(biased(2 * i), biased(2 * i + kLanes)) : Pair{biased(i), biased(i + up)};
+      const Floats values = FinishedLanes(stage, both.even, both.odd);
+      if (i + kLanes <= sums.columns) {
+        StoreFloats<kType>(values, stage.target, start + i);
+      } else {
+        float last[kLanes];
+        StoreFloats<kType>(values, last, 0);
+        std::memcpy(static_cast<std::byte*>(stage.target) + (start + i) * SizeOf(kType), last,
+                    (sums.columns - i) * size_t{SizeOf(kType)});
+      }
+    }
+  }
+}
+
+void StoreColumns(const ProjectStage& stage, const RowGroup& group, const ColumnSums& sums) {
+  if (stage.target_dtype == DType::kBF16) return StoreColumnsAs<DType::kBF16>(stage, group, sums);
+  StoreColumnsAs<DType::kF32>(stage, group, sums);
+}
+
+bool UsesAmx([[maybe_unused]] const Matrices& matrices) {
+#if HWY_TARGET == HWY_AVX3
+  return amx::HasFormat(matrices) && amx::Usable();
+#else
+  return false;
+#endif
 }
 
 void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin, int end) {
+#if HWY_TARGET == HWY_AVX3
+  if (UsesAmx(stage.matrices)) {
+    return amx::ProjectColumns(stage, group, begin, end,
+                               [&](const ColumnSums& sums) { StoreColumns(stage, group, sums); });
+  }
+#endif
   const Multiplier multiplier = MultiplierOf(stage.matrices);
   // The extra line keeps the tokens from sharing the same sets of the cache.
   const int64_t pitch = RoundUp(stage.source.width, kStepValues) + kCacheLine / sizeof(float);
@@ -59,25 +118,21 @@ void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin,
     LoadToken(stage.source, stage.SourceRow(group.first_row + i), multiplier.unzipped,
               &tokens[i * pitch]);
   }
-  constexpr int64_t kSumPitch = int64_t{2} * kColumnsAtOnce;
-  const Scratch<float> sums(group.rows * kSumPitch);
-  const int outputs_per_column = stage.gated() && stage.options.interleaved ? 2 : 1;
-  for (int first = begin; first < end; first += kColumnsAtOnce) {
-    const int count = std::min(kColumnsAtOnce, end - first);
+  const Scratch<float> sums(group.rows * ColumnSums::kPitch);
+  for (int first = begin; first < end; first += ColumnSums::kMostColumns) {
+    const int count = std::min(ColumnSums::kMostColumns, end - first);
     for (int half = 0; half < stage.matrices.halves; ++half) {
       multiplier.multiply({.matrices = stage.matrices,
                            .expert = group.expert,
                            .first_output = stage.OutputOf(first, half),
-                           .outputs = count * outputs_per_column,
+                           .outputs = count * OutputsPerColumn(stage),
                            .tokens = tokens.data(),
                            .token_pitch = pitch,
                            .token_count = group.rows,
-                           .sums = &sums[int64_t{half} * kColumnsAtOnce],
-                           .sum_pitch = kSumPitch});
+                           .sums = &sums[int64_t{half} * ColumnSums::kMostColumns],
+                           .sum_pitch = ColumnSums::kPitch});
     }
-    for (int i = 0; i < group.rows; ++i) {
-      StoreColumns(stage, group.expert, group.first_row + i, first, count, &sums[i * kSumPitch]);
-    }
+    StoreColumns(stage, group, {sums.data(), first, count});
   }
 }
 
@@ -89,9 +144,21 @@ HWY_AFTER_NAMESPACE();
 namespace moed::internal {
 namespace {
 
-std::vector<RowGroup> GroupRows(const ProjectStage& stage) {
-  constexpr int kGroupValues = 128 << 10;  // as F32, half of a common L2 cache
-  const int most = std::clamp(kGroupValues / stage.source.width, 8, 64);
+std::vector<RowGroup> GroupLoneRows(const ProjectStage& stage) {
+  std::vector<RowGroup> groups;
+  for (int slot = 0; slot < stage.rows; ++slot) {
+    stage.StoreLoneRow(slot);
+    if (const int expert = stage.LoneExpert(slot); expert >= 0) groups.push_back({expert, slot, 1});
+  }
+  return groups;
+}
+
+std::vector<RowGroup> GroupRows(const ProjectStage& stage, bool amx) {
+  // The tokens fill half of a common L2 cache as F32, or of the larger one that comes with AMX.
+  const int width = stage.source.width;
+  const int token_bytes = width * (stage.source.dtype == DType::kBF16 ? 2 : 4);
+  const int most = amx ? std::clamp((1 << 20) / token_bytes / 32 * 32, 32, 256)
+                       : std::clamp((128 << 10) / width, 8, 64);
   std::vector<RowGroup> groups;
   for (int expert = 0; expert < stage.matrices.experts; ++expert) {
     int row = stage.FirstRow(expert);
@@ -107,20 +174,25 @@ std::vector<RowGroup> GroupRows(const ProjectStage& stage) {
 }  // namespace
 
 HWY_EXPORT(ProjectColumns);
+HWY_EXPORT(UsesAmx);
 
 void RunOnCpu(const ProjectStage& stage, ThreadPool* threads) {
-  const std::vector<RowGroup> groups = GroupRows(stage);
+  const bool amx = HWY_DYNAMIC_DISPATCH(UsesAmx)(stage.matrices);
+  const std::vector<RowGroup> groups =
+      stage.lone.ids ? GroupLoneRows(stage) : GroupRows(stage, amx);
   if (groups.empty()) return;
   const auto count = static_cast<int>(groups.size());
   const int width = stage.width();
   // A transposed matrix is read along its outputs, so narrow pieces would be short reads.
-  const int least_columns = stage.matrices.transposed ? 128 : 16;
+  const int least_columns = stage.matrices.transposed ? 128
+                            : amx                     ? 2 * amx::BlockColumns(stage)
+                                                      : 16;
   const int piece_columns =
-      std::max(least_columns, CeilDiv(width, std::min(INT32_MAX / count, width)));
+      RoundUp(CeilDiv(width, std::min(INT32_MAX / count, width)), least_columns);
   const int pieces = CeilDiv(width, piece_columns);
-  const int64_t rows = stage.FirstRow(stage.matrices.experts);
+  const int64_t rows = stage.lone.ids ? count : stage.FirstRow(stage.matrices.experts);
   const int64_t weights = int64_t{stage.matrices.inputs} * stage.matrices.outputs / pieces;
-  const int64_t cost = weights * (2 + rows / count / 2);
+  const int64_t cost = weights * (2 + rows / count / (amx ? 32 : 2));
   ParallelFor(threads, count * pieces, cost, [&](int begin, int end) {
     while (begin < end) {
       const int first = begin % pieces;

@@ -48,6 +48,7 @@ void RunOnCuda(const SplitStage& stage, CudaQueue& queue) {
 }
 
 void RunOnCuda(const ProjectStage& stage, CudaQueue& queue) {
+  if (stage.tiles_taken != nullptr && !stage.second) Fill(queue, stage.tiles_taken, 2, 0);
   if (TryProjectOnHopper(stage, queue)) return;
   switch (stage.matrices.dtype) {
     case DType::kBF16:

@@ -232,6 +232,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
   const int planes = PlanesOf(stage);
   AwaitPreviousKernel();
 
+  if (blockIdx.x == 0) stage.StoreLoneRow(threadIdx.x);
   const Tile tile{FindGroup(stage, order.group_rows, group),
                   static_cast<int>(column_tile) * columns, planes};
   if (tile.rows == 0) return;

@@ -54,6 +54,16 @@ struct RowGroup {
   int rows = 0;
 };
 
+// The choices of a call with one token. They need no plan, which saves a kernel: each slot is the
+// row of the same number, and a group by itself.
+struct LoneToken {
+  static constexpr int kMostSlots = 32;  // a lane for each
+
+  Choices ids;
+  int first_expert = 0;
+  int32_t* slot_rows = nullptr;  // optional; the stage fills it in as Plan would
+};
+
 // What becomes of a product once its bias is added.
 enum class Finish : uint8_t { kNone, kSigmoid, kActivation };
 
@@ -78,10 +88,20 @@ struct ProjectStage {
     return offsets == nullptr ? expert * rows : offsets[expert];
   }
   MOED_HOST_DEVICE int SourceRow(int row) const {
-    return row_tokens == nullptr ? row : row_tokens[row];
+    if (row_tokens != nullptr) return row_tokens[row];
+    return source.rows == 1 ? 0 : row;
   }
   MOED_HOST_DEVICE float InputWeight(int row) const {
-    return slot_weights ? slot_weights[row_slots[row]] : 1;
+    return slot_weights ? slot_weights[lone.ids ? row : row_slots[row]] : 1;
+  }
+
+  // Negative for a slot that has no expert here.
+  MOED_HOST_DEVICE int LoneExpert(int slot) const {
+    return lone.ids.Expert(slot, lone.first_expert + matrices.experts) - lone.first_expert;
+  }
+  MOED_HOST_DEVICE void StoreLoneRow(int slot) const {
+    if (lone.slot_rows != nullptr && slot < rows)
+      lone.slot_rows[slot] = LoneExpert(slot) < 0 ? -1 : slot;
   }
 
   Matrices matrices;
@@ -91,10 +111,23 @@ struct ProjectStage {
   const int32_t* row_tokens = nullptr;  // null when each row reads its own row of `source`
   FloatArray slot_weights;              // optional; multiplies a row's input
   const int32_t* row_slots = nullptr;   // with slot_weights
+  LoneToken lone;  // if it has ids, it stands for offsets, row_tokens and row_slots
   Finish finish = Finish::kNone;
   ExpertOptions options;
   void* target = nullptr;  // [rows, width()], aligned to 16 bytes; rows of no expert are unwritten
   DType target_dtype = DType::kF32;  // or BF16
+
+  // The rest is for the GPU.
+
+  // Scratch for `source` as FP8, with a scale for each row. A stage that has it may
+  // quantize its inputs, which doubles the tensor cores' speed.
+  uint8_t* source_codes = nullptr;
+  float* source_scales = nullptr;
+  // Optional scratch that lets blocks take tiles as they come free. An expert's first projection
+  // clears its own word and the next, which is the second's.
+  uint32_t* tiles_taken = nullptr;
+  // An expert's second projection. Nothing writes its offsets or weights while the first one runs.
+  bool second = false;
 };
 void RunOnCpu(const ProjectStage& stage, ThreadPool* threads);
 void RunOnCuda(const ProjectStage& stage, CudaQueue& queue);

@@ -54,11 +54,35 @@ __device__ __forceinline__ int OutputAt(const ProjectStage& stage, const Tile& t
   return column < stage.width() ? stage.OutputOf(column, half) : -1;
 }
 
-// Cuts each expert's rows into groups of `group_rows`, and finds group number `wanted`. If there
-// are not that many, it has no rows, and `first_row` says how far `wanted` is past their number. A
-// whole warp must call this.
+// Tensor cores take input rows in multiples of this.
+constexpr int kRowUnit = 16;
+
+// Part `index` of `parts` that differ by at most `unit` rows. A full group and a nearly empty one
+// would take longer than two halves, since the small one still reads all the weights.
+__device__ __forceinline__ RowGroup EvenPart(const RowGroup& whole, int index, uint32_t parts,
+                                             uint32_t unit) {
+  const uint32_t units = (whole.rows + unit - 1) / unit;
+  const int least = units / parts;
+  const int larger = units % parts;
+  const int first = (index * least + min(index, larger)) * unit;
+  const int rows = (least + (index < larger ? 1 : 0)) * unit;
+  return {whole.expert, whole.first_row + first, min(rows, whole.rows - first)};
+}
+
+__device__ __forceinline__ RowGroup FindLoneGroup(const ProjectStage& stage, int wanted) {
+  const int expert = Lane() < stage.rows ? stage.LoneExpert(Lane()) : -1;
+  const unsigned used = __ballot_sync(kAllLanes, expert >= 0);
+  if (wanted >= __popc(used)) return {.first_row = wanted - __popc(used)};
+  const int slot = 31 - __clz(__ballot_sync(kAllLanes, __popc(used & LowerLanes()) == wanted));
+  return {FromLane(expert, slot), slot, 1};
+}
+
+// Cuts each expert's rows into groups of at most `group_rows`, and finds group number `wanted`. If
+// there are not that many, it has no rows, and `first_row` says how far `wanted` is past their
+// number. A whole warp must call this.
 __device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, const Divisor& group_rows,
                                               int wanted) {
+  if (stage.lone.ids) return FindLoneGroup(stage, wanted);
   const int size = group_rows.value();
   constexpr int kLaneExperts = 4;
   const int experts = stage.matrices.experts;
@@ -74,36 +98,36 @@ __device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, const D
       counts[i] = group_rows.Quotient(starts[i + 1] - starts[i] + group_rows.value() - 1);
       own += counts[i];
     }
-    int through = own;
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, through, step);
-      if (Lane() >= step) through += earlier;
-    }
+    const int through = RunningSum(own);
     unsigned reached = __ballot_sync(kAllLanes, through > wanted);
     if (reached == 0) {
       wanted -= FromLane(through, kWarpSize - 1);
       continue;
     }
-    RowGroup group;
+    RowGroup whole;
     int index = wanted - (through - own);
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      if (index >= 0 && index < counts[i]) {
-        const int first_row = starts[i] + index * size;
-        group = {own_first + i, first_row, min(size, starts[i + 1] - first_row)};
+      if (index < 0 || whole.rows > 0) continue;
+      if (index < counts[i]) {
+        whole = {own_first + i, starts[i], starts[i + 1] - starts[i]};
+      } else {
+        index -= counts[i];
       }
-      index -= counts[i];
     }
     const int lane = PopLane(reached);
-    return {FromLane(group.expert, lane), FromLane(group.first_row, lane),
-            FromLane(group.rows, lane)};
+    whole = {FromLane(whole.expert, lane), FromLane(whole.first_row, lane),
+             FromLane(whole.rows, lane)};
+    if (whole.rows <= size) return whole;
+    return EvenPart(whole, FromLane(index, lane), group_rows.Quotient(whole.rows + size - 1),
+                    kRowUnit / PlanesOf(stage));
   }
   return {.first_row = wanted};
 }
 
 // The most groups of `size` that a stage can have.
 inline int64_t MostGroups(const ProjectStage& stage, int64_t size) {
+  if (stage.lone.ids) return stage.rows;
   return (stage.rows + std::min(stage.matrices.experts, stage.rows) * (size - 1)) / size;
 }
 

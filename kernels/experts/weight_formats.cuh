@@ -148,16 +148,22 @@ struct Mxfp4Weights : ScaledWeights<4> {
     return min(stored + kExponentGain, 255U) * 0x00800080;
   }
 
+  static __device__ __forceinline__ uint32_t OwnByte(uint32_t word) {
+    return __byte_perm(word, 0, 0x4440 + QuadLane());
+  }
+
+  // The products put the two codes' magnitudes at bits 6 and 22, and their signs at 15 and 31.
+  static __device__ __forceinline__ uint32_t Unscaled(uint32_t byte) {
+    return (byte * 0x40040 & 0x01C001C0) | (byte * 0x1001000 & 0x80008000);
+  }
+
   template <class Row>
   static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t scale,
                                                 Pairs* to) {
     const auto codes = BitCast<Pairs>(*reinterpret_cast<const uint4*>(row(step * kChunkBytes)));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // The products put the two codes' magnitudes at bits 6 and 22, and their signs at 15 and 31.
-      const uint32_t both = __byte_perm(codes.words[i], 0, 0x4440 + QuadLane());
-      const uint32_t small = (both * 0x40040 & 0x01C001C0) | (both * 0x1001000 & 0x80008000);
-      to[0].words[i] = MultiplyPairs(small, scale);
+      to[0].words[i] = MultiplyPairs(Unscaled(OwnByte(codes.words[i])), scale);
     }
   }
 };

@@ -48,7 +48,7 @@ struct LayerOptions {
 // expert. A token's bits do not depend on the rest of a batch of up to kMaxInvariantTokens.
 struct Forward {
   static constexpr std::string_view kName = "forward";
-  static constexpr int kMaxInvariantTokens = 256;
+  static constexpr int kMaxInvariantTokens = Experts::kMaxInvariantTokens;
 
   struct Options {
     LayerOptions layer;

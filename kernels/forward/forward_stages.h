@@ -4,8 +4,8 @@
 
 namespace moed::internal {
 
-// A projection of all tokens by one short float matrix, into F32. A batch of up to
-// Forward::kMaxInvariantTokens is multiplied in F32 on either device.
+// A projection of all tokens by one short float matrix, into F32. A GPU has a kernel of its own for
+// a batch of up to Forward::kMaxInvariantTokens.
 struct GateStage {
   ProjectStage project;
 };

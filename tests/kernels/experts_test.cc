@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 
 #include <cmath>
+#include <tuple>
 
 #include "moed/tests/kernels/harness/expert_cases.h"
 #include "moed/tests/kernels/harness/fixture.h"
@@ -22,6 +23,13 @@ double RelativeError(const HostTensor& got, const HostTensor& want) {
     size += std::pow(want[i], 2);
   }
   return std::sqrt(error / size);
+}
+
+// Whether a GPU may round the call's inputs to FP8.
+bool MayQuantize(const Case<Experts>& call) {
+  const Experts::Inputs inputs = call.inputs();
+  return inputs.x.dtype == DType::kBF16 && inputs.x.shape[0] > Experts::kMaxInvariantTokens &&
+         inputs.experts.down.values.dtype == DType::kF8E4M3;
 }
 
 // One expert of one value: g = gate * x, u = up * x, and the answer is the activation's.
@@ -105,8 +113,9 @@ TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
       const int tokens = dtype == DType::kBF16 ? 1100 : 550;
       Case<Experts> call =
           MakeExperts(random, format, dtype, {tokens, 8, 64, 160, 96}, {}, Load::kSkewed);
+      if (MayQuantize(call)) KeepTokens(call.in, 0, Experts::kMaxInvariantTokens);
       HostTensor earlier = Get(call)["x"];
-      for (const int fewer : {tokens * 2 / 5, tokens / 6, tokens / 20, 1}) {
+      for (const int fewer : {tokens / 5, tokens / 10, tokens / 20, 1}) {
         KeepTokens(call.in, 1, fewer);
         const HostTensor got = Get(call)["x"];
         EXPECT_TRUE(got == earlier.Rows(1, fewer)) << NameOf(format) << " " << fewer;
@@ -120,24 +129,67 @@ TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
 // On Hopper, tensors that are not aligned to 16 bytes take the kernel that other GPUs use.
 TEST_P(ExpertsTest, TheBitsDoNotDependOnWhereTheTensorsLie) {
   ForRounds(100, [&](Random& random) {
-    const Case<Experts> call = RandomExpertsCall(random);
+    Case<Experts> call = RandomExpertsCall(random);
+    if (MayQuantize(call)) KeepTokens(call.in, 0, Experts::kMaxInvariantTokens);
     return reference::Compare(Get(call).out,
                               Get(call, {.misaligned = true, .seed = random.Bits()}).out);
   });
 }
 
-// Hopper's ring of stages goes round several times in a tile, and a block takes several tiles.
+// Hopper's ring of stages goes round several times in a tile, a block takes several tiles, and each
+// projection has two slabs in one of the shapes.
 TEST_P(ExpertsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
   Random random(9);
-  const int tokens = GetParam() == DeviceKind::kCpu ? 40 : 1500;
+  const int tokens = GetParam() == DeviceKind::kCpu ? 150 : 2500;
+  const ExpertOptions interleaved{.activation = ExpertActivation::kSwigluOai, .interleaved = true};
+  const ExpertOptions uncommon{.activation = ExpertActivation::kGelu, .weigh_input = true};
   for (const DType format : {DType::kBF16, DType::kF8E4M3, DType::kU8}) {
-    Case<Experts> call =
-        MakeExperts(random, format, DType::kBF16, {tokens, 2, 12, 1696, 96}, {}, Load::kSkewed);
-    const HostTensor whole = Get(call)["x"];
-    EXPECT_TRUE(Get(call, {.misaligned = true, .seed = 1})["x"] == whole) << NameOf(format);
-    KeepTokens(call.in, tokens - 3, 3);
-    EXPECT_TRUE(Matches(call));
-    EXPECT_TRUE(Get(call)["x"] == whole.Rows(tokens - 3, 3)) << NameOf(format);
+    for (const auto& [hidden, inner, options] :
+         {std::tuple(1696, 96, ExpertOptions()), std::tuple(160, 864, ExpertOptions()),
+          std::tuple(96, 864, interleaved), std::tuple(96, 864, uncommon)}) {
+      SCOPED_TRACE(testing::Message() << NameOf(format) << " " << hidden << " " << inner);
+      const LayerSizes sizes{tokens, 2, 12, hidden, inner};
+      Case<Experts> call = MakeExperts(random, format, DType::kBF16, sizes, options, Load::kSkewed);
+      if (options.interleaved) {
+        call.in["gate_up_bias"] = random.Normal(DType::kBF16, {12, int64_t{2} * inner});
+      }
+      const HostTensor whole = Get(call)["x"];
+      const bool exact = !MayQuantize(call);
+      const auto same = [&](const HostTensor& a, const HostTensor& b) {
+        return exact ? a == b : RelativeError(a, b) < 7e-2;
+      };
+      EXPECT_TRUE(same(whole, Get(call, {.misaligned = true, .seed = 1})["x"]));
+      KeepTokens(call.in, tokens - 9, 9);
+      EXPECT_TRUE(Matches(call));
+      EXPECT_TRUE(same(whole.Rows(tokens - 9, 9), Get(call)["x"]));
+    }
+  }
+}
+
+// Scales that are all alike would hide one that is taken from the wrong token or block.
+TEST_P(ExpertsTest, LargeFp8BatchesAreWithinTheirToleranceForEachToken) {
+  Random random(10);
+  constexpr int kTokens = 700;
+  constexpr int kHidden = 336;
+  Case<Experts> call =
+      MakeExperts(random, DType::kF8E4M3, DType::kBF16, {kTokens, 2, 5, kHidden, 272});
+  HostTensor& x = call.in["x"];
+  double factor = 1;
+  for (int64_t i = 0; i < x.size(); ++i) {
+    if (i % kHidden % 128 == 0) factor = random.Real(0.1, 3);
+    x.Set(i, x[i] * factor);
+  }
+  for (const char* name : {"gate_up_scales", "down_scales"}) {
+    HostTensor& scales = call.in[name];
+    for (int64_t i = 0; i < scales.size(); ++i) scales.Set(i, scales[i] * random.Real(0.1, 3));
+  }
+  const HostTensor want = reference::Compute(call.options, call.inputs())["x"];
+  x.Set(5, INFINITY);
+  const HostTensor got = Get(call)["x"];
+  EXPECT_FALSE(std::isfinite(got[0]));
+  EXPECT_LT(RelativeError(got.Rows(1, kTokens - 1), want.Rows(1, kTokens - 1)), 7e-2);
+  for (int token = 1; token < kTokens; ++token) {
+    ASSERT_LT(RelativeError(got.Rows(token, 1), want.Rows(token, 1)), 0.15) << token;
   }
 }
 

@@ -123,6 +123,9 @@ class LayerSums {
     const PlainMatrix gate_up(weights.gate_up, expert, options.transposed,
                               options.gated() && !options.interleaved);
     const PlainMatrix down(weights.down, expert, options.transposed, false);
+    // Such a call may round the inputs of both GEMMs to FP8, with its three bits of mantissa.
+    const bool quantized = x_.dtype == DType::kBF16 && x_.shape[0] > Experts::kMaxInvariantTokens &&
+                           weights.down.values.dtype == DType::kF8E4M3;
     Doubles inner(down.inputs);
     Doubles sizes(down.inputs);
     for (const auto& [token, weight] : uses) {
@@ -137,8 +140,9 @@ class LayerSums {
       const double factor = options.weigh_input ? 1 : weight;
       for (int64_t h = 0; h < width_; ++h) {
         const double y = down.Dot(h, inner);
-        Add(token, h, factor * y, std::abs(factor) * (std::abs(y) + 3 * down.Spread(h, inner)),
-            std::abs(factor) * (std::abs(y) + down.Spread(h, sizes)));
+        const double summed = std::abs(factor) * (std::abs(y) + down.Spread(h, sizes));
+        const double rounded = std::abs(factor) * (std::abs(y) + 3 * down.Spread(h, inner));
+        Add(token, h, factor * y, quantized ? 16 * (rounded + summed) : rounded, summed);
       }
     }
   }

@@ -25,6 +25,16 @@ __device__ __forceinline__ int PopLane(unsigned& lanes) {
   return lane;
 }
 
+// The sum of this lane's value and those of the lower lanes.
+__device__ __forceinline__ int RunningSum(int value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (Lane() >= step) value += earlier;
+  }
+  return value;
+}
+
 // Over each run of kSpan lanes, all of which get the same bits.
 template <int kSpan = kWarpSize>
 __device__ __forceinline__ float WarpSum(float value) {

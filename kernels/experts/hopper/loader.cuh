@@ -1,6 +1,6 @@
-// The warps that fill the ring. One thread asks the copy engine for the weights, and all of them
-// gather the input rows and the scales. They run ahead into the next tile, so the reads never
-// pause.
+// The warps that choose the tiles and fill the ring. One thread asks the copy engine for the
+// weights, and all of them gather the input rows and the scales. They run ahead into the next tile,
+// so the reads never pause.
 #pragma once
 
 #include "moed/kernels/experts/hopper/pipeline.cuh"
@@ -8,36 +8,90 @@
 
 namespace moed::internal::hopper {
 
-template <class Format>
+// A block's first tile has the block's number. Later ones come from the stage's counter if it has
+// one, and are otherwise dealt round.
+template <class Shape>
+class TileOrder {
+ public:
+  __device__ __forceinline__ explicit TileOrder(const Call& call)
+      : call_(call),
+        groups_(INT32_MAX - FindGroup(call.stage, call.group_rows, INT32_MAX).first_row) {}
+
+  __device__ __forceinline__ PairTile Current() const {
+    if (number_ >= groups_ * call_.column_tiles) return {};
+    const uint32_t band = call_.band_tiles.Quotient(number_);
+    const uint32_t within = number_ - band * call_.band_tiles.value();
+    const uint32_t band_groups = min(kBandGroups, groups_ - static_cast<int>(band) * kBandGroups);
+    const int group = band * kBandGroups + within % band_groups;
+    return {FindGroup(call_.stage, call_.group_rows, group),
+            static_cast<int>(within / band_groups) * Shape::kPairs};
+  }
+
+  // Comes some time before Advance, which then need not wait for the counter.
+  __device__ __forceinline__ void AskForNext() {
+    if (call_.stage.tiles_taken != nullptr && threadIdx.x == 0) {
+      // The compiler would share an atomicAdd among the lanes, which waits for its result.
+      taken_ = atomicInc(call_.stage.tiles_taken, UINT32_MAX);
+    }
+  }
+
+  __device__ __forceinline__ void Advance(Ring& ring) {
+    if (call_.stage.tiles_taken == nullptr) {
+      number_ += gridDim.x;
+      return;
+    }
+    turn_ ^= 1;
+    if (threadIdx.x == 0) ring.next_tile[turn_] = taken_ + gridDim.x;
+    asm volatile("bar.sync 1, %0;" ::"n"(kLoaders) : "memory");
+    number_ = ring.next_tile[turn_];
+  }
+
+ private:
+  const Call& call_;
+  int groups_;
+  uint32_t number_ = blockIdx.x;
+  uint32_t taken_ = 0;
+  int turn_ = 0;
+};
+
+template <class Shape>
 __device__ __forceinline__ void StartWeights(const Call& call, const PairTile& tile, int number,
-                                             uint8_t* to, Barrier& full) {
-  using Layout = StageLayout<Format>;
-  full.ArriveAndExpect(Layout::kWeightBytes);
-  if constexpr (kTransposed<Format>) {
+                                             uint8_t* stages, Ring& ring, int slot) {
+  if (number == 0) ring.tiles[slot] = tile;
+  Barrier& full = ring.full[slot];
+  full.ArriveAndExpect(Shape::kWeightBytes);
+  uint8_t* to = stages + slot * call.stage_bytes;
+  if constexpr (Shape::kTransposed) {
     const int first = OutputOfPair(call.stage, tile.first_pair, 0);
-    const int apart = call.stage.matrices.halves == 2 ? call.stage.width() : kTilePairs;
+    const int apart = call.stage.matrices.halves == 2 ? call.stage.width() : kSlabPairs;
     for (int box = 0; box < 2; ++box) {
-      StartBoxCopy(to + box * Layout::kWeightBytes / 2, call.weights,
-                   {2 * (first + box * apart), number * Layout::kInputs, 0, 0, tile.expert}, full);
+      StartBoxCopy(to + box * Shape::kSlabBytes / 2, call.slabs[0],
+                   {2 * (first + box * apart), number * Shape::kInputs, 0, 0, tile.expert}, full);
     }
   } else {
-    StartBoxCopy(to, call.weights,
-                 {number * Layout::kRowBytes, 0, 0, tile.first_pair / 8, tile.expert}, full);
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+      const int run = tile.first_pair / (8 * Shape::kSlabs);
+      StartBoxCopy(to + slab * Shape::kSlabBytes, call.slabs[slab],
+                   {number * Shape::kRowBytes, 0, 0, run, tile.expert}, full);
+    }
   }
 }
 
 // Reads up to four of the `left` bytes at `from`, and fills the rest of the word with zeros.
 __device__ __forceinline__ void StartWordCopy(void* to, const uint8_t* from, int left) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(to)),
-               "l"(left > 0 ? from : from - 4), "r"(max(min(left, 4), 0))
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(to)), "l"(from),
+               "r"(max(min(left, 4), 0))
                : "memory");
 }
 
 // A stage takes four bytes of a row's scales in either format. MXFP4's need not be aligned, so the
-// two words around them are staged.
-template <class Format>
+// first stage has the two words around them, and each later one the next word.
+template <class Shape>
 class ScaleLoader {
  public:
+  using Format = typename Shape::Format;
+
   __device__ __forceinline__ ScaleLoader(const ProjectStage& stage, const PairTile& tile) {
     if constexpr (Format::kScaled) {
       const int pair = tile.first_pair + threadIdx.x / 16 * 8 + threadIdx.x % 8;
@@ -49,69 +103,121 @@ class ScaleLoader {
       bytes_ = offset +
                CeilDiv(stage.matrices.inputs, Format::kScaleSteps * kStepInputs) * sizeof(*scales);
     }
+#pragma unroll
+    for (int i = 0; i < kInputScales; ++i) {
+      const int row = threadIdx.x + i * kLoaders;
+      source_rows_[i] = row < tile.rows ? stage.SourceRow(tile.first_row + row) : -1;
+    }
   }
 
-  __device__ __forceinline__ void Start(int number, uint8_t* to) const {
+  // The scales of FP8 inputs come with a tile's `last` stage.
+  __device__ __forceinline__ void Start(const ProjectStage& stage, int number, bool last,
+                                        uint8_t* to) const {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
+      if (word < kWords - 1 && number > 0) continue;
       const int at = 4 * (number + word);
       StartWordCopy(to + 8 * threadIdx.x + 4 * word, words_ + at, bytes_ - at);
+    }
+#pragma unroll
+    for (int i = 0; i < kInputScales; ++i) {
+      if (!last || source_rows_[i] < 0) break;
+      const float* from = stage.source_scales + source_rows_[i];
+      StartWordCopy(to + Shape::kWeightScaleBytes + 4 * (threadIdx.x + i * kLoaders),
+                    reinterpret_cast<const uint8_t*>(from), 4);
     }
   }
 
  private:
   static constexpr int kWords = Format::kScaled ? 8 / Format::kBits : 0;
+  static constexpr int kInputScales = Shape::kFp8Inputs ? 2 : 0;
 
   const uint8_t* words_ = nullptr;
   int bytes_ = 0;
+  int source_rows_[2];
 };
 
-template <class Format>
-__device__ __forceinline__ void LoadTiles(const Call& call, uint8_t* ring, Barriers& barriers) {
-  using Layout = StageLayout<Format>;
+// `started` stages already have their weights on the way.
+template <class Shape>
+__device__ __forceinline__ void LoadTile(const Call& call, const PairTile& tile, int started,
+                                         uint8_t* stages, Ring& ring, Cursor& cursor,
+                                         TileOrder<Shape>& order) {
   constexpr int kRowsAtOnce = kLoaders / 8;
-  constexpr int kCopies = Layout::kMostInputRows / kRowsAtOnce;
+  constexpr int kCopies = Shape::kMostInputRows / kRowsAtOnce;
   const ProjectStage& stage = call.stage;
-  const GlobalRows source = InputRowsOf(stage.source);
+  const GlobalRows source =
+      Shape::kFp8Inputs ? GlobalRows{.base = stage.source_codes, .row_bytes = stage.source.width}
+                        : InputRowsOf(stage.source);
   const int split = PlanesOf(stage) - 1;
-  const int stages = CeilDiv(stage.matrices.inputs, Layout::kInputs);
+  const int count = CeilDiv(stage.matrices.inputs, Shape::kInputs);
   const int first_row = threadIdx.x / 8;
   const int byte = threadIdx.x % 8 * kChunkBytes;
-  Cursor cursor;
-  ForEachTile(call, [&](const PairTile& tile) {
-    const int own_rows = CeilDiv((tile.rows << split) - first_row, kRowsAtOnce);
-    uint32_t rows[kCopies];
+  const int own_rows = CeilDiv((tile.rows << split) - first_row, kRowsAtOnce);
+  uint32_t rows[kCopies];
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int index = first_row + i * kRowsAtOnce;
-      rows[i] = i < own_rows ? stage.SourceRow(tile.first_row + (index >> split)) : 0;
-    }
-    const uint8_t* plane = source.base + (first_row & split) * source.row_bytes;
-    const uint32_t pitch = source.row_bytes << split;
-    const ScaleLoader<Format> scales(stage, tile);
+  for (int i = 0; i < kCopies; ++i) {
+    const int index = first_row + i * kRowsAtOnce;
+    rows[i] = i < own_rows ? stage.SourceRow(tile.first_row + (index >> split)) : 0;
+  }
+  const uint8_t* plane = source.base + (first_row & split) * source.row_bytes;
+  const uint32_t pitch = source.row_bytes << split;
+  const ScaleLoader<Shape> scales(stage, tile);
 #pragma unroll 1
-    for (int number = 0; number < stages; ++number, cursor.Advance(call.stages)) {
-      barriers.empty[cursor.slot].Await(cursor.parity ^ 1);
-      Barrier& full = barriers.full[cursor.slot];
-      uint8_t* to = ring + cursor.slot * call.stage_bytes;
-      if (threadIdx.x == 0) StartWeights<Format>(call, tile, number, to, full);
-      to += Layout::kWeightBytes;
-#pragma unroll
-      for (int panel = 0; panel < Layout::kPanels; ++panel, to += call.panel_bytes) {
-        const int at = (number * Layout::kPanels + panel) * 2 * kPanelInputs + byte;
-        const bool inside = at < source.row_bytes;
-        const uint8_t* from = plane + (inside ? at : 0);
-#pragma unroll
-        for (int i = 0; i < kCopies; ++i) {
-          if (i >= own_rows) break;
-          StartCopy(to + Swizzled<128>(first_row, byte) + i * kRowsAtOnce * 128,
-                    from + uint64_t{rows[i]} * pitch, inside ? kChunkBytes : 0);
-        }
-      }
-      scales.Start(number, to);
-      full.ArriveAfterCopies();
+  for (int number = 0; number < count; ++number, cursor.Advance(call.stages)) {
+    if (number == max(count - 2, 0)) order.AskForNext();
+    ring.empty[cursor.slot].Await(cursor.parity ^ 1);
+    if (threadIdx.x == 0 && number >= started) {
+      StartWeights<Shape>(call, tile, number, stages, ring, cursor.slot);
     }
-  });
+    uint8_t* to = stages + cursor.slot * call.stage_bytes + Shape::kWeightBytes;
+#pragma unroll
+    for (int panel = 0; panel < Shape::kPanels; ++panel, to += call.panel_bytes) {
+      const int at = (number * Shape::kPanels + panel) * kPanelRowBytes + byte;
+      const bool inside = at < source.row_bytes;
+      const uint8_t* from = plane + (inside ? at : 0);
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        if (i >= own_rows) break;
+        StartCopy(to + Swizzled<kPanelRowBytes>(first_row, byte) + i * kRowsAtOnce * kPanelRowBytes,
+                  from + uint64_t{rows[i]} * pitch, inside ? kChunkBytes : 0);
+      }
+    }
+    scales.Start(stage, number, number == count - 1, to);
+    ring.full[cursor.slot].ArriveAfterCopies();
+  }
+}
+
+// The multiplying warps touch no global memory before their first stage comes, so only these wait
+// for the previous kernel. A second projection fills the ring with weights while that one ends.
+template <class Shape>
+__device__ __forceinline__ void LoadTiles(const Call& call, uint8_t* stages, Ring& ring) {
+  const bool early = call.stage.second;
+  if (!early) AwaitPreviousKernel();
+  TileOrder<Shape> order(call);
+  PairTile tile = order.Current();
+  int started = 0;
+  if (early) {
+    if (tile.rows > 0)
+      started = min(CeilDiv(call.stage.matrices.inputs, Shape::kInputs), call.stages);
+    for (int number = 0; threadIdx.x == 0 && number < started; ++number) {
+      StartWeights<Shape>(call, tile, number, stages, ring, number);
+    }
+    __syncwarp();
+    AwaitPreviousKernel();
+  }
+  Cursor cursor;
+#pragma unroll 1
+  for (; tile.rows > 0; tile = order.Current(), started = 0) {
+    LoadTile<Shape>(call, tile, started, stages, ring, cursor, order);
+    order.Advance(ring);
+  }
+  if (blockIdx.x == 0) call.stage.StoreLoneRow(threadIdx.x);
+  ring.empty[cursor.slot].Await(cursor.parity ^ 1);
+  if (threadIdx.x == 0) {
+    ring.tiles[cursor.slot] = tile;
+    ring.full[cursor.slot].Arrive();
+  }
+  ring.full[cursor.slot].Arrive();
   CommitCopies();
   AwaitCopies<0>();
 }

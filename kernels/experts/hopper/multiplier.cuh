@@ -1,144 +1,183 @@
-// The warps that empty the ring. Each decodes its eight pairs of weight rows into registers while
-// the tensor cores multiply the ones before, and stores its sums straight from registers.
+// The warps that empty the ring. Each has eight pairs of each slab, and stores its sums straight
+// from registers.
 #pragma once
 
+#include "moed/kernels/experts/hopper/multiply.cuh"
 #include "moed/kernels/experts/hopper/sum_writer.cuh"
-#include "moed/kernels/experts/tile_loads.cuh"
+#include "moed/kernels/experts/hopper/weight_reader.cuh"
 
 namespace moed::internal::hopper {
 
-// This thread's part of one row of its pair, in any stage.
-template <class Format>
-class WeightReader {
+// Multiplies the first kRows input rows of a tile's stages.
+template <class Shape, int kRows>
+class TileMultiplier {
  public:
-  using Layout = StageLayout<Format>;
+  __device__ __forceinline__ TileMultiplier(const Call& call, const PairTile& tile, Ring& ring,
+                                            Sums<Shape>& sums)
+      : call_(call),
+        ring_(ring),
+        sums_(sums),
+        readers_{{call.stage, tile, 0}, {call.stage, tile, 1}} {}
 
-  __device__ __forceinline__ WeightReader(const ProjectStage& stage, const PairTile& tile,
-                                          int half) {
-    row_ = OwnPair() / 8 * 16 + half * 8 + OwnPair() % 8;
-    if constexpr (kTransposed<Format>) {
-      row_ = stage.matrices.halves == 2 ? half * kTilePairs + OwnPair() : 2 * OwnPair() + half;
-    } else if constexpr (Format::kBits == 4) {
-      const int pair = min(tile.first_pair + OwnPair(), stage.matrices.outputs / 2 - 1);
-      const auto* scales =
-          Format::Scales(stage.matrices, tile.expert, OutputOfPair(stage, pair, half));
-      scale_shift_ = reinterpret_cast<uintptr_t>(scales) % 4 * 8;
+  __device__ __forceinline__ void Run(const uint8_t* stages, Cursor& cursor) {
+    ForEachSum([](float& sum) { Pin(sum = 0); });
+    const int count = CeilDiv(call_.stage.matrices.inputs, Shape::kInputs);
+#pragma unroll 1
+    for (int number = 0; number < count; ++number, cursor.Advance(call_.stages)) {
+      ring_.full[cursor.slot].Await(cursor.parity);
+      FenceAsyncUnits();
+      const uint8_t* weights = stages + cursor.slot * call_.stage_bytes;
+      const uint8_t* panels = weights + Shape::kWeightBytes;
+      const uint8_t* scales = panels + Shape::kPanels * call_.panel_bytes;
+      for (auto& reader : readers_) reader.LoadScales(scales, number == 0);
+      if constexpr (Shape::kFp8Inputs) {
+        AddFp8(weights, panels);
+        if (number == count - 1) ScaleByInputs(scales + Shape::kWeightScaleBytes);
+      } else if constexpr (Shape::kAsStored) {
+        AddStored(weights, panels);
+      } else {
+        AddDecoded(weights, panels);
+      }
+      held_slot_ = cursor.slot;
+      // With few rows the products are done at once, and the loaders need the stage back.
+      if constexpr (Shape::kFp8Inputs || (Shape::kAsStored && kRows <= 32)) Drain();
     }
-  }
-
-  __device__ __forceinline__ void LoadScales(const uint8_t* staged) {
-    if constexpr (Format::kBits == 8) {
-      scales_ = Format::ScalePair(*reinterpret_cast<const uint32_t*>(staged + 8 * row_));
-    } else if constexpr (Format::kBits == 4) {
-      const uint2 words = *reinterpret_cast<const uint2*>(staged + 8 * row_);
-      scales_ = __funnelshift_r(words.x, words.y, scale_shift_);
-    }
-  }
-
-  __device__ __forceinline__ Pairs Decode(const uint8_t* weights, int step) const {
-    Pairs pairs;
-    if constexpr (kTransposed<Format>) {
-      const uint8_t* box = weights + row_ / kTilePairs * (Layout::kWeightBytes / 2);
-      const auto value = [&](int eight, int odd) -> uint32_t {
-        return *reinterpret_cast<const uint16_t*>(
-            box + eight * 8 * 128 + Swizzled<128>(2 * QuadLane() + odd, row_ % kTilePairs * 2));
-      };
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs.words[i] = __byte_perm(value(4 * step + i, 0), value(4 * step + i, 1), 0x5410);
-    } else {
-      uint32_t scale = scales_;
-      if constexpr (Format::kBits == 4) scale = Format::ScalePair(scales_ >> 8 * step & 0xFF);
-      const auto row = [&](uint32_t byte) {
-        return weights + Swizzled<Layout::kRowBytes>(row_, byte);
-      };
-      Format::Decode(row, step, scale, &pairs);
-    }
-    return pairs;
+    Drain();
+    ForEachSum([](float& sum) { Pin(sum); });
   }
 
  private:
-  uint32_t row_;
-  uint32_t scale_shift_ = 0;
-  uint32_t scales_ = 0;
-};
+  template <class Work>
+  __device__ __forceinline__ void ForEachSum(Work work) {
+#pragma unroll
+    for (int i = 0; i < Shape::kSlabs * kRows / 2; ++i)
+      work(sums_[i / (kRows / 2)][i % (kRows / 2)]);
+  }
 
-// Sum 4 n + 2 half + i belongs to input row 8 n + 2 QuadLane() + i.
-template <class Format, int kRows>
-__device__ __forceinline__ void MultiplyRows(const Call& call, const PairTile& tile,
-                                             const uint8_t* ring, Barriers& barriers,
-                                             Cursor& cursor, float* sums) {
-  using Layout = StageLayout<Format>;
-  constexpr int kPartSteps = Layout::kSteps / 2;
-  WeightReader<Format> readers[] = {{call.stage, tile, 0}, {call.stage, tile, 1}};
+  __device__ __forceinline__ void Release() {
+    if (held_slot_ >= 0 && Lane() == 0) ring_.empty[held_slot_].Arrive();
+    held_slot_ = -1;
+  }
+
+  __device__ __forceinline__ void Drain() {
+    AwaitMultiplies<0>();
+    __syncwarp();
+    Release();
+  }
+
+  // The 64 rows of a slab that this group of four warps has.
+  static __device__ __forceinline__ uint64_t OwnRows(const uint8_t* weights) {
+    return DescribeRows(weights) +
+           FromLane(OwnPair() / 32, 0) * (Shape::kSlabBytes / 2 / kChunkBytes);
+  }
+
+  __device__ __forceinline__ void AddStored(const uint8_t* weights, const uint8_t* panel) {
+    const uint64_t rows = OwnRows(weights);
+    const uint64_t inputs = DescribeRows(panel);
+    BeginMultiplies();
 #pragma unroll
-  for (int i = 0; i < kRows / 2; ++i) Pin(sums[i] = 0);
-  const int stages = CeilDiv(call.stage.matrices.inputs, Layout::kInputs);
-  int previous_slot = 0;
-#pragma unroll 1
-  for (int number = 0; number < stages; ++number, cursor.Advance(call.stages)) {
-    barriers.full[cursor.slot].Await(cursor.parity);
-    FenceAsyncUnits();
-    const uint8_t* weights = ring + cursor.slot * call.stage_bytes;
-    const uint8_t* panels = weights + Layout::kWeightBytes;
-    for (auto& reader : readers) reader.LoadScales(panels + Layout::kPanels * call.panel_bytes);
+    for (int i = 0; i < 4 * Shape::kSlabs; ++i) {
+      const int slab = i % Shape::kSlabs;
+      const int chunk = i / Shape::kSlabs * 2;
+      Multiply<kRows>::template StartStored<16>(
+          rows + slab * Shape::kSlabBytes / kChunkBytes + chunk, inputs + chunk, true, sums_[slab]);
+    }
+    CommitMultiplies();
+    AwaitMultiplies<1>();
+    Release();
+  }
+
+  // While one group of warps scales its sums, the other has the tensor cores.
+  __device__ __forceinline__ void AddFp8(const uint8_t* weights, const uint8_t* panel) {
+    const uint64_t rows = OwnRows(weights);
+    const uint64_t inputs = DescribeRows(panel);
+    BeginMultiplies();
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int chunk = 0; chunk < 8; chunk += 2) {
+      Multiply<kRows>::template StartStored<8>(rows + chunk, inputs + chunk, chunk > 0, unscaled_);
+    }
+    CommitMultiplies();
+    AwaitMultiplies<0>();
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      Pin(unscaled_[i]);
+      sums_[0][i] = fmaf(unscaled_[i], readers_[i / 2 % 2].Fp8Scale(), sums_[0][i]);
+    }
+  }
+
+  __device__ __forceinline__ void ScaleByInputs(const uint8_t* input_scales) {
+#pragma unroll
+    for (int n = 0; n < kRows / 8; ++n) {
+      const float2 scales = reinterpret_cast<const float2*>(input_scales)[4 * n + QuadLane()];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums_[0][4 * n + i] *= i % 2 == 0 ? scales.x : scales.y;
+    }
+  }
+
+  // Decodes a part of the stage while the tensor cores multiply the part before.
+  __device__ __forceinline__ void AddDecoded(const uint8_t* weights, const uint8_t* panels) {
+    constexpr int kPartSteps = Shape::kBlocksPerSm == 2 ? 1 : Shape::kSteps / 2;
+#pragma unroll
+    for (int part = 0; part < Shape::kSteps / kPartSteps; ++part) {
       Pairs decoded[kPartSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kPartSteps; ++i) {
         Pairs& pairs = decoded[i / 2][i % 2] =
-            readers[i % 2].Decode(weights, part * kPartSteps + i / 2);
+            readers_[i % 2].Decode(weights, part * kPartSteps + i / 2, table_);
         for (uint32_t& word : pairs.words) Pin(word);
       }
       BeginMultiplies();
-      const uint64_t inputs =
-          DescribeRows(panels + (Layout::kPanels - 1) * part * call.panel_bytes);
+      const uint64_t inputs = DescribeRows(panels + part * kPartSteps / 2 * call_.panel_bytes);
 #pragma unroll
       for (int i = 0; i < 2 * kPartSteps; ++i) {
         const int chunk = (part * 2 * kPartSteps + i) * 2 % 8;
-        StartMultiply<kRows>(decoded[i / 2][0], decoded[i / 2][1], i % 2 * 2, inputs + chunk, sums);
+        Multiply<kRows>::StartDecoded(decoded[i / 2][0], decoded[i / 2][1], i % 2 * 2,
+                                      inputs + chunk, sums_[0]);
       }
       CommitMultiplies();
       AwaitMultiplies<1>();
-      if (part == 0 && number > 0 && Lane() == 0) barriers.empty[previous_slot].Arrive();
+      if (part == 0) Release();
     }
-    previous_slot = cursor.slot;
   }
-  AwaitMultiplies<0>();
-#pragma unroll
-  for (int i = 0; i < kRows / 2; ++i) Pin(sums[i]);
-  if (Lane() == 0) barriers.empty[previous_slot].Arrive();
+
+  const Call& call_;
+  Ring& ring_;
+  Sums<Shape>& sums_;
+  WeightReader<Shape> readers_[2];
+  float unscaled_[Shape::kFp8Inputs ? kRows / 2 : 1];
+  const PairTable<Shape> table_{ring_};
+  int held_slot_ = -1;  // the stage that the tensor cores may still read
+};
+
+// Calls `work` with the least size that covers `input_rows`. Sizes that decode their weights are
+// further apart, since each costs much code.
+template <class Shape, int kRows = kRowUnit, class Work>
+__device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
+  if constexpr (kRows < Shape::kMostInputRows) {
+    constexpr int kNext = kRows + (Shape::kAsStored || kRows < 32 ? kRowUnit : 2 * kRowUnit);
+    if (input_rows > kRows) return WithCoveringSize<Shape, kNext>(input_rows, work);
+  }
+  work(std::integral_constant<int, kRows>());
 }
 
-// Calls `work` with the least of a few sizes that covers `input_rows`.
-template <int kMost, int kRows = 16, class Work>
-__device__ __forceinline__ bool WithCoveringSize(int input_rows, Work work) {
-  if constexpr (kRows < kMost) {
-    constexpr int kNext = kRows + std::min(kRows, 64);
-    if (input_rows > kRows) return WithCoveringSize<kMost, kNext>(input_rows, work);
-  }
-  return work(std::integral_constant<int, kRows>());
-}
-
-template <class Format>
-__device__ __forceinline__ void MultiplyTiles(const Call& call, const uint8_t* ring,
-                                              Barriers& barriers) {
-  constexpr int kMostRows = StageLayout<Format>::kMostInputRows;
+template <class Shape>
+__device__ __forceinline__ void MultiplyTiles(const Call& call, const uint8_t* stages, Ring& ring) {
+  PairTable<Shape>(ring).Fill();
   Cursor cursor;
-  ForEachTile(call, [&](const PairTile& tile) {
-    const SumWriter<Format> writer(call.stage, tile);
-    float local[kMostRows / 2];
-    const bool unwritten =
-        WithCoveringSize<kMostRows>(tile.rows * PlanesOf(call.stage), [&](auto size) {
-          constexpr int kRows = decltype(size)::value;
-          float sums[kRows / 2];
-          MultiplyRows<Format, kRows>(call, tile, ring, barriers, cursor, sums);
-          return writer.Write(sums, local);
-        });
-    if (unwritten) writer.WriteAny(local);
+  while (true) {
+    ring.full[cursor.slot].Await(cursor.parity);
+    PairTile tile = ring.tiles[cursor.slot];
+    // The shuffle tells the compiler that a warp does not diverge on it.
+    tile.rows = FromLane(tile.rows, 0);
+    if (tile.rows == 0) return;
+    const SumWriter<Shape> writer(call.stage, tile);
+    Sums<Shape> sums;
+    WithCoveringSize<Shape>(tile.rows * PlanesOf(call.stage), [&](auto size) {
+      TileMultiplier<Shape, decltype(size)::value>(call, tile, ring, sums).Run(stages, cursor);
+    });
+    writer.Write(sums);
     __syncwarp();
-  });
+  }
 }
 
 }  // namespace moed::internal::hopper

@@ -1,8 +1,9 @@
-// What a block's loading warps and multiplying warps agree on: the order of the tiles, and a ring
-// of stages in shared memory.
+// What a block's loading warps and multiplying warps agree on: the shape of a tile, and a ring of
+// stages in shared memory.
 //
-// A tile has 64 pairs of weight rows. A pair is the g and u of one column, or else two neighbouring
-// columns, and one thread ends up with both of its sums.
+// A tile has one or two slabs of 64 pairs of weight rows. A pair is the g and u of one column, or
+// else two neighbouring columns, and one thread ends up with both of its sums. With two slabs the
+// pairs alternate between them, so that a thread stores neighbours.
 #pragma once
 
 #include "moed/kernels/core/cuda/launch.cuh"
@@ -11,33 +12,53 @@
 
 namespace moed::internal::hopper {
 
-constexpr int kTilePairs = 64;
+constexpr int kSlabPairs = 64;
 constexpr int kLoaders = 128;
 constexpr int kMultiplierWarps = 8;
-constexpr int kPanelInputs = 64;  // a swizzled row of BF16 inputs
+constexpr int kPanelRowBytes = 128;  // of a swizzled row of inputs
 constexpr int kMostStages = 12;
+constexpr int kFewInputRows = 32;
 
 // BF16 matrices [E, in, out]. A stage holds two boxes of 64 inputs by 64 outputs.
 struct TransposedBf16Weights : UnscaledWeights<16, 1> {};
 
-template <class Format>
-constexpr bool kTransposed = std::is_same_v<Format, TransposedBf16Weights>;
+// FP8 weights that meet FP8 inputs. Each block's sums are scaled afterwards, in F32.
+struct Fp8WeightsAndInputs : Fp8Weights {
+  static constexpr float kSumScale = 1;
+};
 
-// A stage holds weights, then panels of input rows, then two words of scales for each weight row.
-// Each eight pairs are staged as their eight first rows and then their eight second rows.
-template <class Format>
-struct StageLayout {
+// A stage holds the slabs, then panels of input rows, then two words of scales for each weight row,
+// then one for each input row. Each eight pairs are staged as their eight first rows and then their
+// eight second rows.
+template <class WeightFormat, int kInputRows, int kSlabCount = 1>
+struct TileShape {
+  using Format = WeightFormat;
+  static constexpr int kMostInputRows = kInputRows;
+  static constexpr int kSlabs = kSlabCount;
+  static constexpr int kPairs = kSlabs * kSlabPairs;
+  static constexpr bool kTransposed = std::is_same_v<Format, TransposedBf16Weights>;
+  static constexpr bool kFp8Inputs = std::is_same_v<Format, Fp8WeightsAndInputs>;
+  // The tensor cores read such weights from shared memory. Others are decoded into registers.
+  static constexpr bool kAsStored = kFp8Inputs || std::is_same_v<Format, Bf16Weights>;
+
   static constexpr int kInputs = Format::kScaled ? 128 : 64;
   static constexpr int kSteps = kInputs / kStepInputs;
-  static constexpr int kPanels = kInputs / kPanelInputs;
+  static constexpr int kPanels = kInputs * (kFp8Inputs ? 1 : 2) / kPanelRowBytes;
   static constexpr int kRowBytes = kInputs * Format::kBits / 8;
-  static constexpr int kWeightBytes = 2 * kTilePairs * kRowBytes;
-  static constexpr int kScaleBytes = Format::kScaled ? 2 * kTilePairs * 8 : 0;
-  static constexpr int kMostInputRows = 256 / kPanels;
+  static constexpr int kSlabBytes = 2 * kSlabPairs * kRowBytes;
+  static constexpr int kWeightBytes = kSlabs * kSlabBytes;
+  static constexpr int kWeightScaleBytes = Format::kScaled ? 2 * kSlabPairs * 8 : 0;
+  static constexpr int kScaleBytes = kWeightScaleBytes + (kFp8Inputs ? 1024 : 0);
+
+  // Few rows need few registers, and then a second block hides the first one's waits.
+  static constexpr int kBlocksPerSm = kInputRows <= kFewInputRows ? 2 : 1;
+  static constexpr int kTableBytes = Format::kBits == 4 ? 256 * 4 * kWarpSize : 0;
+  static constexpr int kRingOffset = (kBlocksPerSm == 2 ? 112 : 226) << 10;
+  static constexpr int kRingBytes = kRingOffset - kTableBytes;
 };
 
 struct Call {
-  CUtensorMap weights;
+  CUtensorMap slabs[2];
   ProjectStage stage;
   Divisor group_rows;
   Divisor band_tiles;  // in a full band
@@ -47,9 +68,16 @@ struct Call {
   int stages;
 };
 
-struct Barriers {
+// One without rows says that the block has no more.
+struct PairTile : RowGroup {
+  int first_pair = 0;
+};
+
+struct Ring {
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
+  PairTile tiles[kMostStages];  // each comes with its first stage
+  uint32_t next_tile[2];
 };
 
 // A place in the ring.
@@ -64,27 +92,7 @@ struct Cursor {
   uint32_t parity = 0;
 };
 
-struct PairTile : RowGroup {
-  int first_pair;
-};
-
-// Calls `work` for each of this block's tiles. A whole warp must call this.
-template <class Work>
-__device__ __forceinline__ void ForEachTile(const Call& call, Work work) {
-  const int groups = INT32_MAX - FindGroup(call.stage, call.group_rows, INT32_MAX).first_row;
-  const uint32_t tiles = groups * call.column_tiles;
-#pragma unroll 1
-  for (uint32_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const uint32_t band = call.band_tiles.Quotient(tile);
-    const uint32_t within = tile - band * call.band_tiles.value();
-    const uint32_t band_groups = min(kBandGroups, groups - static_cast<int>(band) * kBandGroups);
-    const int group = band * kBandGroups + within % band_groups;
-    work(PairTile{FindGroup(call.stage, call.group_rows, group),
-                  static_cast<int>(within / band_groups) * kTilePairs});
-  }
-}
-
-// Which of the tile's pairs a multiplying thread has.
+// Which of a slab's pairs a multiplying thread has.
 __device__ __forceinline__ int OwnPair() { return (threadIdx.x - kLoaders) / 4; }
 
 // The matrix row that is the first (0) or the second (1) of a pair.

@@ -1,12 +1,12 @@
-// The grouped GEMM on Hopper. One block stays on each SM and takes tiles in turn, with four warps
-// that load and eight that multiply. A sum takes its terms in the same order as in the general
-// kernel.
+// The grouped GEMM on Hopper. Blocks stay on their SMs and take tiles in turn, with four warps that
+// load and eight that multiply. Unless the inputs are quantized, a sum takes its terms in the same
+// order as in the general kernel.
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "moed/kernels/experts/hopper/loader.cuh"
 #include "moed/kernels/experts/hopper/multiplier.cuh"
+#include "moed/kernels/experts/hopper/narrow_inputs.cuh"
 #include "moed/kernels/experts/hopper/project.h"
 
 namespace moed::internal {
@@ -14,29 +14,28 @@ namespace hopper {
 namespace {
 
 constexpr int kThreads = kLoaders + kMultiplierWarps * kWarpSize;
-constexpr int kRingBytes = (kSharedBytesOnHopper - sizeof(Barriers)) / 1024 * 1024;
 
-template <class Format>
-__global__ void __launch_bounds__(kThreads, 1) ProjectKernel(const __grid_constant__ Call call) {
+template <class Shape>
+__global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
+    ProjectKernel(const __grid_constant__ Call call) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) uint8_t ring[];
-  auto& barriers = *reinterpret_cast<Barriers*>(ring + kRingBytes);
+  extern __shared__ __align__(1024) uint8_t stages[];
+  auto& ring = *reinterpret_cast<Ring*>(stages + Shape::kRingOffset);
   if (threadIdx.x < kMostStages) {
-    barriers.full[threadIdx.x].Initialize(kLoaders + 1);
-    barriers.empty[threadIdx.x].Initialize(kMultiplierWarps);
+    ring.full[threadIdx.x].Initialize(kLoaders + 1);
+    ring.empty[threadIdx.x].Initialize(kMultiplierWarps);
     FenceAsyncUnits();
-  } else if (threadIdx.x == kWarpSize) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&call.weights));
+  } else if (threadIdx.x - kWarpSize < Shape::kSlabs) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&call.slabs[threadIdx.x - kWarpSize]));
   }
   __syncthreads();
-  AwaitPreviousKernel();
   // The shuffle tells the compiler that a warp does not diverge here.
   if (FromLane(threadIdx.x, 0) < kLoaders) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    LoadTiles<Format>(call, ring, barriers);
+    if constexpr (Shape::kBlocksPerSm == 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    LoadTiles<Shape>(call, stages, ring);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
-    MultiplyTiles<Format>(call, ring, barriers);
+    if constexpr (Shape::kBlocksPerSm == 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    MultiplyTiles<Shape>(call, stages, ring);
   }
 #endif
 }
@@ -52,72 +51,98 @@ decltype(&cuTensorMapEncodeTiled) FindMapEncoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-// The axes are a row's bytes, eight pairs, a pair's two rows, runs of eight pairs, and the experts.
-// For transposed matrices they are a row's bytes, the inputs, two of size one, and the experts.
-template <class Format>
-bool MapWeights(const Matrices& matrices, CUtensorMap& map) {
-  using Layout = StageLayout<Format>;
+// The axes are a row's bytes, eight of the slab's pairs, a pair's two rows, runs of eight pairs,
+// and the experts. For transposed matrices they are a row's bytes, the inputs, two of size one, and
+// the experts.
+template <class Shape>
+bool MapSlab(const Matrices& matrices, int slab, CUtensorMap& map) {
   static const auto encode = FindMapEncoder();
   const cuuint64_t experts = matrices.experts;
   const cuuint64_t outputs = matrices.outputs;
   const cuuint64_t inputs = matrices.inputs;
-  const cuuint64_t row = inputs * Format::kBits / 8;
+  const cuuint64_t row = inputs * Shape::Format::kBits / 8;
   const bool halves = matrices.halves == 2;
   const cuuint64_t pair = halves ? row : 2 * row;
-  std::array<cuuint64_t, 5> sizes = {row, 8, 2, outputs / 16, experts};
-  std::array<cuuint64_t, 4> strides = {pair, halves ? outputs / 2 * row : row, 8 * pair,
-                                       outputs * row};
-  std::array<cuuint32_t, 5> box = {Layout::kRowBytes, 8, 2, kTilePairs / 8, 1};
-  if constexpr (kTransposed<Format>) {
+  std::array<cuuint64_t, 5> sizes = {row, 8, 2, outputs / (16 * Shape::kSlabs), experts};
+  std::array<cuuint64_t, 4> strides = {Shape::kSlabs * pair, halves ? outputs / 2 * row : row,
+                                       8 * Shape::kSlabs * pair, outputs * row};
+  std::array<cuuint32_t, 5> box = {Shape::kRowBytes, 8, 2, kSlabPairs / 8, 1};
+  if constexpr (Shape::kTransposed) {
     sizes = {2 * outputs, inputs, 1, 1, experts};
     strides = {2 * outputs, outputs * row, outputs * row, outputs * row};
-    box = {2 * kTilePairs, Layout::kInputs, 1, 1, 1};
+    box = {2 * kSlabPairs, Shape::kInputs, 1, 1, 1};
   }
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  auto* start = static_cast<std::byte*>(const_cast<void*>(matrices.values)) + slab * pair;
   return encode != nullptr &&
-         encode(
-             &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 5, const_cast<void*>(matrices.values),
-             sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             Layout::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 5, start, sizes.data(), strides.data(),
+                box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                Shape::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
+
+int64_t MeanInputRows(const ProjectStage& stage) {
+  return int64_t{stage.rows} * PlanesOf(stage) / std::min(stage.matrices.experts, stage.rows);
+}
+
+// The most input rows in tiles of `pairs` that still give each SM a tile.
+int64_t FillingInputRows(const ProjectStage& stage, int pairs) {
+  return int64_t{stage.rows} * PlanesOf(stage) * CeilDiv(stage.matrices.outputs / 2, pairs) /
+         Multiprocessors();
 }
 
 // A tile multiplies only the rows that it has, so room for more costs just stages of the ring. But
 // with few tiles, smaller ones keep more SMs busy.
-int InputRowsPerTile(const ProjectStage& stage, int column_tiles, int multiprocessors, int most) {
-  const int64_t input_rows = int64_t{stage.rows} * PlanesOf(stage);
-  const int64_t mean = input_rows / std::min(stage.matrices.experts, stage.rows);
-  const int64_t filling = input_rows * column_tiles / multiprocessors;
-  const int64_t wanted = std::clamp<int64_t>(std::min(2 * mean + 8, filling), 32, most);
-  return static_cast<int>(std::bit_ceil<uint32_t>(wanted));
+int64_t WantedInputRows(const ProjectStage& stage, int pairs) {
+  return RoundUp(std::min(2 * MeanInputRows(stage) + 12, FillingInputRows(stage, pairs) + 1),
+                 kRowUnit);
 }
 
-template <class Format>
+template <class Shape>
 bool TryProject(const ProjectStage& stage, CudaQueue& queue) {
-  using Layout = StageLayout<Format>;
   const Matrices& matrices = stage.matrices;
-  if (!AlignedTo16(int64_t{matrices.inputs} * Format::kBits / 8, matrices.values)) return false;
-  const int multiprocessors = DeviceAttribute(cudaDevAttrMultiProcessorCount);
-  const int column_tiles = CeilDiv(matrices.outputs / 2, kTilePairs);
+  if (!AlignedTo16(int64_t{matrices.inputs} * Shape::Format::kBits / 8, matrices.values))
+    return false;
+  const int column_tiles = CeilDiv(matrices.outputs / 2, Shape::kPairs);
   const int input_rows =
-      InputRowsPerTile(stage, column_tiles, multiprocessors, Layout::kMostInputRows);
+      std::min<int64_t>(WantedInputRows(stage, Shape::kPairs), Shape::kMostInputRows);
   const int group_rows = input_rows / PlanesOf(stage);
   const int64_t most_tiles = MostGroups(stage, group_rows) * column_tiles;
-  const int panel_bytes = input_rows * 2 * kPanelInputs;
-  const int stage_bytes =
-      Layout::kWeightBytes + Layout::kPanels * panel_bytes + Layout::kScaleBytes;
+  const int panel_bytes = input_rows * kPanelRowBytes;
+  const int stage_bytes = Shape::kWeightBytes + Shape::kPanels * panel_bytes + Shape::kScaleBytes;
   Call call{.stage = stage,
             .group_rows = Divisor(group_rows),
             .band_tiles = Divisor(kBandGroups * column_tiles),
             .column_tiles = column_tiles,
             .panel_bytes = panel_bytes,
             .stage_bytes = stage_bytes,
-            .stages = std::min(kRingBytes / stage_bytes, kMostStages)};
-  if (most_tiles > INT32_MAX || !MapWeights<Format>(matrices, call.weights)) return false;
-  Launch(queue, ProjectKernel<Format>,
-         {std::min<int64_t>(most_tiles, multiprocessors), kThreads, kRingBytes + sizeof(Barriers)},
-         call);
+            .stages = std::min(Shape::kRingBytes / stage_bytes, kMostStages)};
+  if (most_tiles > INT32_MAX / 2) return false;
+  for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+    if (!MapSlab<Shape>(matrices, slab, call.slabs[slab])) return false;
+  }
+  if constexpr (Shape::kFp8Inputs) NarrowInputs(stage, queue);
+  const int64_t blocks = std::min<int64_t>(most_tiles, Shape::kBlocksPerSm * Multiprocessors());
+  Launch(queue, ProjectKernel<Shape>, {blocks, kThreads, Shape::kRingOffset + sizeof(Ring)}, call);
   return true;
+}
+
+template <class Format, int kMostInputRows>
+bool TryOneSlab(const ProjectStage& stage, CudaQueue& queue) {
+  if (WantedInputRows(stage, kSlabPairs) <= kFewInputRows &&
+      FillingInputRows(stage, kSlabPairs) > 0) {
+    return TryProject<TileShape<Format, kFewInputRows>>(stage, queue);
+  }
+  return TryProject<TileShape<Format, kMostInputRows>>(stage, queue);
+}
+
+// Large batches are bound by the L2 cache, and two slabs halve the reads of the inputs.
+bool WantsTwoSlabs(const ProjectStage& stage) {
+  return stage.matrices.outputs % 32 == 0 &&
+         std::min(MeanInputRows(stage), FillingInputRows(stage, 2 * kSlabPairs)) >= 48;
 }
 
 #ifdef MOED_WITH_SM90A
@@ -126,26 +151,34 @@ constexpr bool kCompiled = true;
 constexpr bool kCompiled = false;
 #endif
 
+bool TryAnyFormat(const ProjectStage& stage, CudaQueue& queue) {
+  const Matrices& matrices = stage.matrices;
+  if (stage.source_codes != nullptr)
+    return TryProject<TileShape<Fp8WeightsAndInputs, 192>>(stage, queue);
+  if (stage.source.dtype == DType::kBF16 && !AlignedTo16(0, stage.source.values)) return false;
+  switch (matrices.dtype) {
+    case DType::kBF16:
+      if (matrices.transposed)
+        return TryProject<TileShape<TransposedBf16Weights, 192>>(stage, queue);
+      if (WantsTwoSlabs(stage)) return TryProject<TileShape<Bf16Weights, 192, 2>>(stage, queue);
+      return TryOneSlab<Bf16Weights, 192>(stage, queue);
+    case DType::kF8E4M3:
+      return TryOneSlab<Fp8Weights, 128>(stage, queue);
+    case DType::kU8:
+      return TryOneSlab<Mxfp4Weights, 160>(stage, queue);
+    default:
+      return false;
+  }
+}
+
 }  // namespace
 }  // namespace hopper
 
 bool TryProjectOnHopper(const ProjectStage& stage, CudaQueue& queue) {
-  const Matrices& matrices = stage.matrices;
-  if (!hopper::kCompiled || DeviceAttribute(cudaDevAttrComputeCapabilityMajor) != 9) return false;
-  if (matrices.outputs % 16 != 0 || reinterpret_cast<uintptr_t>(matrices.scales) % 4 != 0)
-    return false;
-  if (stage.source.dtype == DType::kBF16 && !AlignedTo16(0, stage.source.values)) return false;
-  switch (matrices.dtype) {
-    case DType::kBF16:
-      return matrices.transposed ? hopper::TryProject<hopper::TransposedBf16Weights>(stage, queue)
-                                 : hopper::TryProject<Bf16Weights>(stage, queue);
-    case DType::kF8E4M3:
-      return hopper::TryProject<Fp8Weights>(stage, queue);
-    case DType::kU8:
-      return hopper::TryProject<Mxfp4Weights>(stage, queue);
-    default:
-      return false;
-  }
+  return hopper::kCompiled && DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
+         stage.matrices.outputs % 16 == 0 &&
+         reinterpret_cast<uintptr_t>(stage.matrices.scales) % 4 == 0 &&
+         hopper::TryAnyFormat(stage, queue);
 }
 
 }  // namespace moed::internal
