@@ -66,6 +66,50 @@ Timing TimeDispatch(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                                   {batch.inputs, {.x = Rows(spec, spec.tokens)}});
 }
 
+// DeepGEMM's contiguous layout. The floor is that of the rows that are not padding.
+Timing TimeAlignedDispatch(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  Dispatch::Options options{batch.options, {.quantization = QuantizationOptions{}}};
+  options.layout = LayoutOptions::DeepGemm(spec.model->experts);
+  Timing timing = TimeDispatch(stopwatch, batch, spec);
+  timing.seconds =
+      stopwatch.Time<Dispatch>(batch, options, {batch.inputs, {.x = Rows(spec, spec.tokens)}})
+          .seconds;
+  return timing;
+}
+
+Timing TimeAlignedPlan(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  return stopwatch.Time<Plan>(batch, {{.num_experts = spec.model->experts, .align = 64}},
+                              {.ids = batch.routed.ids});
+}
+
+constexpr int64_t kGateAndUp = 2 * 2048;
+
+// The step between an expert's two GEMMs, on a row for each choice.
+Timing TimeSiluQuantize(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  return stopwatch.Time<Quantize>(
+      batch, {{.activation = Activation::kSiluMul}},
+      {.x = {spec.model->dtype, {batch.routed.ids.shape.elements(), kGateAndUp}}});
+}
+
+// The same on DeepGEMM's masked layout, with room for the busiest expert.
+Timing TimeMaskedSiluQuantize(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  std::vector<int32_t> counts(spec.model->experts);
+  stopwatch.rig().Transfer(counts.data(), batch.routed.counts.data, batch.routed.counts.bytes());
+  const int capacity = RoundUp(std::ranges::max(counts), 128);
+  const Quantize::Options options{.quantization = {.scale_layout = ScaleLayout::kTransposed,
+                                                   .activation = Activation::kSiluMul,
+                                                   .rows_per_expert = capacity},
+                                  .skip_padding = true};
+  Timing timing = TimeSiluQuantize(stopwatch, batch, spec);
+  timing.seconds =
+      stopwatch
+          .Time<Quantize>(batch, options,
+                          {.x = {spec.model->dtype, {std::ssize(counts) * capacity, kGateAndUp}},
+                           .counts = batch.routed.counts})
+          .seconds;
+  return timing;
+}
+
 // A chunk for each expert, sized as the first T choices fall, put in reverse.
 Timing TimeSortChunks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
   const int experts = spec.model->experts;
@@ -93,6 +137,10 @@ constexpr std::array kWorkloads = {
     Workload{"hadamard", TimeHadamard, kHadamard.hadamard},
     Workload{"hadamard_fan_out", TimeHadamardFanOut, kHadamard.hadamard},
     Workload{"dispatch", TimeDispatch},
+    Workload{"dispatch_aligned", TimeAlignedDispatch},
+    Workload{"plan_aligned", TimeAlignedPlan},
+    Workload{"silu_quantize", TimeSiluQuantize},
+    Workload{"silu_quantize_masked", TimeMaskedSiluQuantize},
     Workload{"sort_chunks", TimeSortChunks},
 };
 

@@ -22,6 +22,7 @@ enum class Fault : uint8_t {
   kBadRow,        // flat position in `slot_rows` of a value outside [-1, R)
   kPlanMismatch,  // a row on which `slot_rows` and `row_tokens` disagree, or that two slots name
   kBadScale,      // position in `scales` of a used value that is not positive and finite
+  kBadCount,      // position in `counts` of a value that is negative, or more than its run's rows
 };
 
 constexpr int kFaultIndexBits = 56;

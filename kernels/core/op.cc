@@ -37,6 +37,9 @@ absl::Status FaultStatus(StatusWord word) {
                      " is named twice, or not by the token that row_tokens gives it");
     case Fault::kBadScale:
       return Invalid("scales", "the value at index ", index, " is not positive and finite");
+    case Fault::kBadCount:
+      return Invalid("counts", "the value at index ", index,
+                     " is negative or more than an expert's share of x's rows");
   }
   return absl::InternalError(absl::StrCat("status word ", word, " was not zeroed before the call"));
 }

@@ -119,7 +119,7 @@ void EnqueueRows(const RowOptions& options, const LayoutOptions& layout, const R
                  Launcher& launcher) {
   if (!WantsAny(outputs)) return;
   RowMap map = MapOf(plan.slot_rows, plan.row_tokens.shape[0], launcher);
-  map.row_tokens = Indices(plan.row_tokens);
+  if (!layout.skip_padding) map.row_tokens = Indices(plan.row_tokens);
   map.sparse = map.sparse || HasRemoteExperts(layout);
   if (StopsAtNumRows(options, layout)) map.num_rows = Indices(plan.num_rows);
   map.trimmed = Trims(options, layout);

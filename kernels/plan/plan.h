@@ -32,6 +32,20 @@ struct LayoutOptions {
   int ranks = 0;
   // With a mask and no `rows`: the most entries that are set, which stands for T * K in R's bound.
   std::optional<int> max_choices;
+  // Permute and Dispatch leave the padding of their rows, weights and scales unwritten, not zero.
+  bool skip_padding = false;
+
+  // For DeepGEMM's contiguous GEMMs. `align` must be DeepGEMM's own, or it silently mixes experts.
+  static constexpr LayoutOptions DeepGemm(int num_experts, int align = 128) {
+    return {.num_experts = num_experts, .align = align, .skip_padding = true};
+  }
+  // For its masked GEMMs, which take `capacity` rows of each expert and Plan's `counts`.
+  static constexpr LayoutOptions DeepGemmMasked(int num_experts, int capacity) {
+    return {.num_experts = num_experts,
+            .expert_capacity = capacity,
+            .pad_to_capacity = true,
+            .skip_padding = true};
+  }
 
   static void Visit(auto& self, auto&& visit) {
     visit("num_experts", self.num_experts);
@@ -47,6 +61,7 @@ struct LayoutOptions {
     visit("merge_duplicates", self.merge_duplicates);
     visit("ranks", self.ranks);
     visit("max_choices", self.max_choices, Scope::kLibrary);
+    visit("skip_padding", self.skip_padding, Scope::kLibrary);
   }
   bool operator==(const LayoutOptions&) const = default;
 };

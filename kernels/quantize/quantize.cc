@@ -98,6 +98,24 @@ int SlotsPerToken(const QuantizationOptions& options, const Tensor& ids) {
   return fans_out ? static_cast<int>(ids.shape[1]) : 1;
 }
 
+absl::Status CheckCounts(const QuantizationOptions& options, const Quantize::Inputs& inputs) {
+  if (!inputs.counts) return absl::OkStatus();
+  MOED_RETURN_IF_ERROR(
+      CheckRequired("counts", inputs.counts, kIndices, {Axis{"experts", 1, kMaxExperts}}));
+  const int64_t experts = inputs.counts.shape[0];
+  const int64_t rows = inputs.x.shape[0];
+  if (rows == 0 || rows % experts != 0) {
+    return Invalid("counts", "has ", experts, " experts, which cannot have equal shares of x's ",
+                   rows, " rows");
+  }
+  if (options.rows_per_expert != 0 && options.rows_per_expert != rows / experts) {
+    return Invalid("counts", "gives each expert ", rows / experts,
+                   " rows, but quantization.rows_per_expert is ", options.rows_per_expert);
+  }
+  if (SlotsPerToken(options, inputs.ids) == 1) return absl::OkStatus();
+  return Invalid("counts", "cannot go with several ids for each row");
+}
+
 }  // namespace
 
 absl::StatusOr<Quantize::Outputs> DescribeQuantized(const QuantizationOptions& options,
@@ -154,6 +172,7 @@ absl::StatusOr<Quantize::Outputs> Quantize::Describe(const Options& options, con
   if (quantization.scaling == Scaling::kPerExpert) {
     MOED_RETURN_IF_ERROR(internal::CheckExpertIds(inputs.ids, tokens));
   }
+  MOED_RETURN_IF_ERROR(internal::CheckCounts(quantization, inputs));
   return internal::DescribeQuantized(quantization, inputs.x, inputs.scales,
                                      tokens * internal::SlotsPerToken(quantization, inputs.ids));
 }
@@ -165,10 +184,15 @@ void Quantize::Enqueue(const Options& options, const Inputs& inputs, const Outpu
   const int slots = internal::SlotsPerToken(options.quantization, inputs.ids);
   const internal::Choices experts{inputs.ids.as<const void>(),
                                   inputs.ids.dtype == DType::kI64 ? Form::kI64 : Form::kI32, slots};
-  const internal::RowMap map{.tokens = tokens,
-                             .slots_per_token = slots,
-                             .rows = tokens * slots,
-                             .status = launcher.status_word()};
+  const internal::RowMap map{
+      .tokens = tokens,
+      .slots_per_token = slots,
+      .rows = tokens * slots,
+      .run_counts = internal::Indices(inputs.counts),
+      .run_rows = inputs.counts ? tokens / static_cast<int>(inputs.counts.shape[0]) : 0,
+      .skip_padding = options.skip_padding,
+      .sparse = static_cast<bool>(inputs.counts),
+      .status = launcher.status_word()};
   internal::EnqueueQuantized(options.quantization, inputs.x, inputs.scales, experts, map, outputs,
                              launcher);
 }

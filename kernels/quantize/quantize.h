@@ -11,8 +11,12 @@ struct Quantize {
 
   struct Options {
     QuantizationOptions quantization;
+    bool skip_padding = false;  // leaves the rows past `counts` unwritten, not zero
 
-    static void Visit(auto& self, auto&& visit) { visit("quantization", self.quantization); }
+    static void Visit(auto& self, auto&& visit) {
+      visit("quantization", self.quantization);
+      visit("skip_padding", self.skip_padding, Scope::kLibrary);
+    }
     bool operator==(const Options&) const = default;
   };
 
@@ -20,11 +24,14 @@ struct Quantize {
     Tensor x;       // [T, H]
     Tensor scales;  // [1] for kStatic; [E] for kPerExpert
     Tensor ids;     // [T] or [T, K]; read for kPerExpert alone
+    // Optional, [L]. Each of L experts has T / L rows, of which only the first counts[i] are read.
+    Tensor counts;
 
     static void Visit(auto& self, auto&& visit) {
       visit("x", self.x, Role::kRows);
       visit("scales", self.scales, Role::kChecked);
       visit("ids", self.ids, Role::kIndices);
+      visit("counts", self.counts, Role::kIndices);
     }
   };
 

@@ -1,244 +1,9 @@
-// A warp takes 512 columns of one source row, 16 to a lane. It finds each group's magnitude with
-// shuffles, encodes once, and stores the bytes to each of the token's rows; only per-expert scales
-// make it encode for each row. A whole-row scale gives the row one block. Any other group has its
-// magnitude measured by an earlier pass of the same kernel.
-//
-// A source is a token. Where no two of its rows are alike it may be a slot instead: always when
-// rows are weighed, and for per-expert scales in a batch too small to fill the GPU.
-#include "moed/kernels/quantize/load.cuh"
-#include "moed/kernels/rows/row_map.cuh"
+// Chooses among the instances of the kernel whose work item.cuh describes.
+#include "moed/kernels/quantize/item.cuh"
+#include "moed/kernels/rows/counted_rows.cuh"
 
 namespace moed::internal {
 namespace {
-
-enum class Scope : uint8_t {
-  kGiven,      // no scale is computed
-  kLanes,      // a group is a few lanes
-  kBlock,      // a group is the block's row
-  kMeasuring,  // this pass only fills stage.magnitudes
-  kMeasured,
-};
-
-struct Pass {
-  QuantizeStage stage;
-  Scope scope;
-  bool staged;  // rows are not aligned, and go through shared memory
-  int slots;    // of a source
-  Divisor sources_per_token;
-};
-
-// Which part of the work a warp has.
-struct Item {
-  __device__ __forceinline__ Item(const Pass& pass, const RowGrid& grid)
-      : source(grid.segments.Quotient(GridWarp())),
-        segment(GridWarp() - source * grid.segments.value()),
-        token(pass.sources_per_token.Quotient(source)),
-        first(segment * kWarpValues),
-        column(first + Lane() * kLaneValues) {}
-
-  uint32_t source;
-  uint32_t segment;
-  uint32_t token;
-  int first;   // the warp's first column
-  int column;  // the lane's
-};
-
-__device__ __forceinline__ float BlockMagnitude(float magnitude) {
-  __shared__ uint32_t by_warp[kWarpSize];
-  const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(magnitude));
-  if (Lane() == 0) by_warp[Warp()] = bits;
-  __syncthreads();
-  return __uint_as_float(__reduce_max_sync(kAllLanes, Lane() < BlockWarps() ? by_warp[Lane()] : 0));
-}
-
-__device__ __forceinline__ uint32_t* MagnitudesOf(const QuantizeStage& stage, const Item& item) {
-  return stage.magnitudes + int64_t{item.source} * stage.groups;
-}
-
-// Magnitudes are not negative, so their bits order as they do.
-__device__ __forceinline__ void Measure(const QuantizeStage& stage, const Item& item,
-                                        const LaneValues& values) {
-  const int size = stage.options.group_size;
-  int group = item.column / size;
-  int left = size - item.column % size;
-  float largest = 0;
-#pragma unroll
-  for (int i = 0; i < kLaneValues; ++i) {
-    if (item.column + i >= stage.width) break;
-    largest = fmaxf(largest, FiniteMagnitude(values[i]));
-    if (--left > 0 && i + 1 < kLaneValues && item.column + i + 1 < stage.width) continue;
-    atomicMax(MagnitudesOf(stage, item) + group++, __float_as_uint(largest));
-    left = size;
-    largest = 0;
-  }
-}
-
-__device__ __forceinline__ float MeasuredScale(const QuantizeStage& stage, const Item& item,
-                                               int group) {
-  const uint32_t bits = MagnitudesOf(stage, item)[min(group, stage.groups - 1)];
-  return ScaleFor(__uint_as_float(bits), stage.options);
-}
-
-__device__ __forceinline__ uint4 EncodeMeasured(const QuantizeStage& stage, const Item& item,
-                                                const LaneValues& values) {
-  const int size = stage.options.group_size;
-  int group = item.column / size;
-  int left = size - item.column % size;
-  float scale = MeasuredScale(stage, item, group);
-  LaneValues quotients;
-#pragma unroll
-  for (int i = 0; i < kLaneValues; ++i) {
-    if (left-- == 0) {
-      scale = MeasuredScale(stage, item, ++group);
-      left = size - 1;
-    }
-    quotients[i] = __fdiv_rn(values[i], scale);
-  }
-  return Narrow(quotients, stage.options.format);
-}
-
-__device__ __forceinline__ void StoreScale(const QuantizeStage& stage, int64_t row, int group,
-                                           int64_t pitch, float scale) {
-  const RowMap& map = stage.map;
-  if (stage.options.scale_layout != ScaleLayout::kTransposedUe8m0) {
-    map.scales[map.ScaleAt(row, group, pitch)] = __float_as_uint(scale);
-    return;
-  }
-  auto* bytes = reinterpret_cast<uint8_t*>(map.scales + map.ScaleAt(row, group / 4, pitch));
-  bytes[group % 4] = __float_as_uint(scale) >> 23;
-  if (group != stage.groups - 1) return;
-#pragma unroll 1
-  for (int unused = group % 4 + 1; unused < 4; ++unused) bytes[unused] = 0;
-}
-
-// Stores the scales of the groups that start in this warp's columns.
-__device__ __forceinline__ void StoreMeasuredScales(const QuantizeStage& stage, const Item& item,
-                                                    int64_t row, int64_t pitch) {
-  const int size = stage.options.group_size;
-  const int end = min(CeilDiv(item.first + kWarpValues, size), stage.groups);
-  for (int group = CeilDiv(item.first, size) + Lane(); group < end; group += kWarpSize) {
-    StoreScale(stage, row, group, pitch, MeasuredScale(stage, item, group));
-  }
-}
-
-__device__ __forceinline__ void StoreBytes(const QuantizeStage& stage, const Item& item,
-                                           int64_t row, uint4 bytes, void* staging) {
-  uint8_t* run = stage.y + row * stage.width + item.first;
-  if (staging == nullptr) {
-    if (item.column < stage.width) __stcs(reinterpret_cast<uint4*>(run) + Lane(), bytes);
-    return;
-  }
-  __syncwarp();
-  static_cast<uint4*>(staging)[Lane()] = bytes;
-  __syncwarp();
-  CopyRun<1>(run, static_cast<uint8_t*>(staging), min(stage.width - item.first, kWarpValues));
-}
-
-template <class T>
-__device__ __forceinline__ void Transform(const QuantizeStage& stage, const Item& item,
-                                          RawValues<T>& raw, const T* run, T* staging,
-                                          LaneValues& values) {
-  const bool activates = stage.options.activation != Activation::kNone;
-  RawValues<T> up;
-  if (activates) up.Load(run + stage.width, stage.width - item.first, staging);
-  if (stage.map.weigh_input) {
-    const float weight = stage.map.weights[item.source];
-    raw.Weigh(weight);
-    if (activates) up.Weigh(weight);
-  }
-  activates ? ActivateAndRotate(raw, up, stage.options, values)
-            : Rotate(raw, stage.options, values);
-}
-
-// A lane's group, where the lanes work out the scale themselves.
-struct Group {
-  __device__ __forceinline__ Group(const Pass& pass, const Item& item) {
-    if (pass.scope == Scope::kBlock) {
-      if (item.segment == 0) index = 0;
-    } else if (pass.scope == Scope::kLanes) {
-      const uint32_t size = pass.stage.options.group_size;
-      lanes = size / kLaneValues;
-      if ((item.column & -size) < pass.stage.width) index = item.column / size;
-    }
-  }
-
-  // The group's lanes share the batch's rows, of which there are at most `slots`.
-  template <Fan kFan>
-  __device__ __forceinline__ void StoreScales(const QuantizeStage& stage,
-                                              const SlotBatch<kFan>& batch, int slots,
-                                              int64_t pitch, float scale) const {
-    const int own = Lane() & (lanes - 1);
-    const int count = kFan == Fan::kOne ? 1 : kFan == Fan::kFew ? kFewSlots : min(slots, kWarpSize);
-#pragma unroll 1
-    for (int first = 0; first < count; first += lanes) {
-      const int row = batch.Of(first + own, batch.row);
-      if (index >= 0 && row >= 0 && (kFan != Fan::kOne || own == 0))
-        StoreScale(stage, row, index, pitch, scale);
-    }
-  }
-
-  int index = -1;  // where this warp stores the scale
-  int lanes = kWarpSize;
-};
-
-template <class T, Fan kFan>
-__device__ __forceinline__ void QuantizeItem(const Pass& pass, const Item& item, const T* run) {
-  extern __shared__ uint4 shared[];
-  const QuantizeStage& stage = pass.stage;
-  const RowMap& map = stage.map;
-  const bool given = pass.scope == Scope::kGiven;
-  const bool measured = pass.scope == Scope::kMeasured;
-  T* staging = reinterpret_cast<T*>(shared) + Warp() * kWarpValues;
-  if (!pass.staged) staging = nullptr;
-  const auto batch_at = [&](int done) {
-    return SlotBatch<kFan>(map, item.source * pass.slots + done, pass.slots - done,
-                           item.segment == 0 && map.row_weights != nullptr);
-  };
-  const auto given_scale = [&](const SlotBatch<kFan>& batch) {
-    return given && batch.row >= 0 ? stage.GivenScale(batch.slot) : 0;
-  };
-
-  RawValues<T> raw;
-  raw.Load(run, stage.width - item.first, staging, kFan == Fan::kOne ? Read::kPlain : Read::kOnce);
-  SlotBatch<kFan> batch = batch_at(0);
-  float scale = given_scale(batch);
-  LaneValues values;
-  Transform(stage, item, raw, run, staging, values);
-  if (pass.scope == Scope::kMeasuring) return Measure(stage, item, values);
-
-  const float magnitude = Magnitude(values);
-  uint4 bytes{};
-  const Group group(pass, item);
-  if (measured) {
-    bytes = EncodeMeasured(stage, item, values);
-  } else if (!given) {
-    const float finite = FiniteMagnitude(values, magnitude);
-    scale = ScaleFor(
-        pass.scope == Scope::kBlock ? BlockMagnitude(finite) : WarpMax(finite, group.lanes),
-        stage.options);
-    bytes = Encode(values, magnitude, scale, stage.options.format);
-  }
-
-  const bool stores_scales = !given && map.scales != nullptr;
-  const int64_t pitch = stores_scales && map.transposed ? map.ScalePitch() : 0;
-  float encoded_with = 0;
-  for (int done = kWarpSize;; done += kWarpSize) {
-    batch.ForEachRow([&](int lane, int row) {
-      if (const float own = given ? batch.Of(lane, scale) : 0; own != encoded_with) {
-        bytes = own == 0 ? uint4{} : Encode(values, magnitude, own, stage.options.format);
-        encoded_with = own;
-      }
-      if (stage.y != nullptr) StoreBytes(stage, item, row, bytes, staging);
-      if (stores_scales && measured) StoreMeasuredScales(stage, item, row, pitch);
-    });
-    if (stores_scales && !measured)
-      group.StoreScales(stage, batch, pass.slots - done + kWarpSize, pitch, scale);
-    if (item.segment == 0) batch.StoreRowWeights(map);
-    if (kFan != Fan::kMany || done >= pass.slots) return;
-    batch = batch_at(done);
-    if (given) scale = given_scale(batch);
-  }
-}
 
 template <class T, Fan kFan, class Preset>
 __global__ void __launch_bounds__(1024)
@@ -248,10 +13,9 @@ __global__ void __launch_bounds__(1024)
   const RowMap& map = stage.map;
   if (blockIdx.x >= grid.item_blocks) return FinishRows(map, grid, stage.y, stage.width);
   if (GridWarp() >= grid.items) return;
-  const Item item(pass, grid);
-  const int halves = stage.options.activation == Activation::kNone ? 1 : 2;
-  const T* run =
-      static_cast<const T*>(stage.x) + int64_t{item.token} * (halves * stage.width) + item.first;
+  const uint32_t source = grid.segments.Quotient(GridWarp());
+  const Item item(pass, source, GridWarp() - source * grid.segments.value());
+  const T* run = item.Run<T>(stage);
 
   if (map.slot_rows && item.column < stage.width) PrefetchIfEarly(map, run + Lane() * kLaneValues);
   if (kFan != Fan::kOne && map.slot_rows) grid.waves.FetchFirst(GridWarp());
@@ -261,8 +25,25 @@ __global__ void __launch_bounds__(1024)
   QuantizeItem<T, kFan>(pass, item, run);
 }
 
+// The warps stay, and share the rows that `counted` says are used. The pass has no counts.
+template <class T, class Preset>
+__global__ void __launch_bounds__(256)
+    QuantizeCountedKernel(const __grid_constant__ Pass given,
+                          const __grid_constant__ RowMap counted, int runs, Divisor segments) {
+  const Pass pass = Fixed<Preset>(given);
+  AwaitPreviousKernel();
+  const CountedRows rows(counted, runs);
+  const uint32_t items = rows.size() * segments.value();
+#pragma unroll 1
+  for (uint32_t at = GridWarp(); at < items; at += gridDim.x * BlockWarps()) {
+    const uint32_t number = segments.Quotient(at);
+    const Item item(pass, rows.Row(number), at - number * segments.value());
+    QuantizeItem<T, Fan::kOne>(pass, item, item.Run<T>(pass.stage));
+  }
+}
+
 // E4M3 from 16-bit values. `kMapped` is for Permute and Dispatch, and the rest for Quantize.
-template <Scope kScope, bool kMapped, bool kStaged = false,
+template <GroupScope kScope, bool kMapped, bool kStaged = false,
           Activation kActivation = Activation::kNone>
 struct CommonPass {
   static MOED_HOST_DEVICE void Fix(Pass& pass, auto& fix) {
@@ -273,8 +54,8 @@ struct CommonPass {
     fix(stage.options.format, Format::kFp8E4M3);
     fix(stage.options.hadamard_in_f32, false);
     fix(stage.options.activation, kActivation);
-    if (kScope == Scope::kLanes) fix(stage.options.group_size, 128);
-    if (kScope == Scope::kGiven) fix(stage.given_scales.dtype, DType::kF32);
+    if (kScope == GroupScope::kLanes) fix(stage.options.group_size, 128);
+    if (kScope == GroupScope::kGiven) fix(stage.given_scales.dtype, DType::kF32);
     FixCommonMap(stage.map, fix);
     if (kMapped) return fix(stage.map.slot_rows.data, Present());
     fix(stage.map.slot_rows.data, nullptr);
@@ -303,28 +84,47 @@ auto KernelFor(const Pass& pass) {
     if (pass.slots <= most_slots && Matches<Preset>(pass)) kernel = QuantizeKernel<T, kFan, Preset>;
   };
   if constexpr (sizeof(T) == 2) {
-    offer.template operator()<Fan::kMany, Unmasked<CommonPass<Scope::kGiven, false>>>();
-    offer.template operator()<Fan::kOne, Unmasked<CommonPass<Scope::kGiven, false>>>();
-    offer.template operator()<Fan::kOne, Unmasked<CommonPass<Scope::kLanes, false>>>();
-    offer.template operator()<Fan::kOne, Unmasked<CommonPass<Scope::kLanes, false, true>>>();
+    offer.template operator()<Fan::kMany, Unmasked<CommonPass<GroupScope::kGiven, false>>>();
+    offer.template operator()<Fan::kOne, Unmasked<CommonPass<GroupScope::kGiven, false>>>();
+    offer.template operator()<Fan::kOne, Unmasked<CommonPass<GroupScope::kLanes, false>>>();
+    offer.template operator()<Fan::kOne, Unmasked<CommonPass<GroupScope::kLanes, false, true>>>();
     offer.template
-    operator()<Fan::kOne, CommonPass<Scope::kLanes, false, false, Activation::kSiluMul>>();
-    offer.template operator()<Fan::kOne, CommonPass<Scope::kBlock, false>>();
-    offer.template operator()<Fan::kMany, CommonPass<Scope::kLanes, true>>();
-    offer.template operator()<Fan::kMany, CommonPass<Scope::kLanes, true, true>>();
-    offer.template operator()<Fan::kFew, CommonPass<Scope::kLanes, true>>();
-    offer.template operator()<Fan::kFew, Unmasked<CommonPass<Scope::kLanes, true>>>();
+    operator()<Fan::kOne, CommonPass<GroupScope::kLanes, false, false, Activation::kSiluMul>>();
+    offer.template operator()<Fan::kOne, CommonPass<GroupScope::kBlock, false>>();
+    offer.template operator()<Fan::kMany, CommonPass<GroupScope::kLanes, true>>();
+    offer.template operator()<Fan::kMany, CommonPass<GroupScope::kLanes, true, true>>();
+    offer.template operator()<Fan::kFew, CommonPass<GroupScope::kLanes, true>>();
+    offer.template operator()<Fan::kFew, Unmasked<CommonPass<GroupScope::kLanes, true>>>();
   }
   return kernel;
 }
 
-Scope ScopeOf(const QuantizeStage& stage) {
-  if (!ComputesScales(stage.options.scaling)) return Scope::kGiven;
-  if (stage.NeedsMagnitudes()) return Scope::kMeasured;
-  return stage.GroupsFitLanes() ? Scope::kLanes : Scope::kBlock;
+template <class T, Activation kActivation>
+bool TryCounted(Pass pass, int segments, CudaQueue& queue) {
+  using Preset = CommonPass<GroupScope::kLanes, false, false, kActivation>;
+  if constexpr (sizeof(T) == 2) {
+    const RowMap counted = pass.stage.map;
+    pass.stage.map.run_counts = {};
+    pass.stage.map.sparse = false;
+    // Rows that round the scales' pitch up would need zeros.
+    if (!counted.run_counts || !counted.skip_padding || counted.rows % 4 != 0 ||
+        !Matches<Preset>(pass))
+      return false;
+    const int64_t blocks = std::min<int64_t>(CeilDiv(int64_t{counted.rows} * segments, 8),
+                                             4 * DeviceAttribute(cudaDevAttrMultiProcessorCount));
+    Launch(queue, QuantizeCountedKernel<T, Preset>, {blocks, 8 * kWarpSize}, pass, counted,
+           counted.rows / counted.run_rows, Divisor(segments));
+  }
+  return sizeof(T) == 2;
 }
 
-void RunPass(const QuantizeStage& stage, Scope scope, CudaQueue& queue) {
+GroupScope ScopeOf(const QuantizeStage& stage) {
+  if (!ComputesScales(stage.options.scaling)) return GroupScope::kGiven;
+  if (stage.NeedsMagnitudes()) return GroupScope::kMeasured;
+  return stage.GroupsFitLanes() ? GroupScope::kLanes : GroupScope::kBlock;
+}
+
+void RunPass(const QuantizeStage& stage, GroupScope scope, CudaQueue& queue) {
   constexpr int kFillingWarps = 4096;
   const RowMap& map = stage.map;
   const int segments = CeilDiv(stage.width, kWarpValues);
@@ -340,16 +140,20 @@ void RunPass(const QuantizeStage& stage, Scope scope, CudaQueue& queue) {
   const int64_t sources = slots / pass.slots;
   // Measured on the H100.
   const int block_warps = pass.slots == 1 && sources * segments > kFillingWarps ? 8 : 4;
-  RowGrid grid(map, sources, segments, scope == Scope::kBlock ? segments : block_warps);
-  if (scope == Scope::kMeasuring) grid.padding_blocks = 0;
+  RowGrid grid(map, sources, segments, scope == GroupScope::kBlock ? segments : block_warps);
+  if (scope == GroupScope::kMeasuring) grid.padding_blocks = 0;
   Grid shape = grid.grid(pass.staged ? grid.block_warps * kWarpValues * SizeOf(stage.dtype) : 0);
-  shape.followed = scope == Scope::kMeasuring;
+  shape.followed = scope == GroupScope::kMeasuring;
   if (!per_slot && !pass.staged && stage.options.activation == Activation::kNone) {
     grid.waves = Waves(map, stage.x, int64_t{stage.width} * SizeOf(stage.dtype), segments);
-    if (scope == Scope::kLanes) shape.blocks_per_sm = ScatterBlocksPerSm(map, stage.width);
+    if (scope == GroupScope::kLanes) shape.blocks_per_sm = ScatterBlocksPerSm(map, stage.width);
   }
-  WithFloatType(stage.dtype,
-                [&]<class T>(T) { Launch(queue, KernelFor<T>(pass), shape, pass, grid); });
+  WithFloatType(stage.dtype, [&]<class T>(T) {
+    if (TryCounted<T, Activation::kSiluMul>(pass, segments, queue) ||
+        TryCounted<T, Activation::kNone>(pass, segments, queue))
+      return;
+    Launch(queue, KernelFor<T>(pass), shape, pass, grid);
+  });
 }
 
 }  // namespace
@@ -357,7 +161,7 @@ void RunPass(const QuantizeStage& stage, Scope scope, CudaQueue& queue) {
 void RunOnCuda(const QuantizeStage& stage, CudaQueue& queue) {
   if (stage.NeedsMagnitudes()) {
     Fill(queue, stage.magnitudes, stage.Sources() * stage.groups, 0);
-    RunPass(stage, Scope::kMeasuring, queue);
+    RunPass(stage, GroupScope::kMeasuring, queue);
   }
   RunPass(stage, ScopeOf(stage), queue);
 }

@@ -23,7 +23,7 @@ Destination::Destination(const RowMap& map, void* y, int64_t row_bytes)
 void Destination::Fill(ThreadPool* threads, int64_t read_bytes_per_token,
                        absl::FunctionRef<void(int begin, int end)> scatter) const {
   if (map_.verify && map_.row_tokens) Verify(threads);
-  if (map_.row_tokens) ClearPadding(threads);
+  if (map_.ZeroesPadding()) ClearPadding(threads);
   for (int64_t row = scale_rows_; map_.transposed && row < scale_pitch_; ++row) ClearScales(row);
   if (map_.tokens == 0) return;
   const int64_t written_bytes = filled_rows() * row_bytes_ / map_.tokens;
@@ -76,12 +76,12 @@ void Destination::Verify(ThreadPool* threads) const {
 
 void Destination::ClearPadding(ThreadPool* threads) const {
   int64_t padding = 0;
-  for (int row = 0; row < written_rows_; ++row) padding += map_.row_tokens[row] < 0 ? 1 : 0;
+  for (int row = 0; row < written_rows_; ++row) padding += map_.IsPadding(row) ? 1 : 0;
   if (padding == 0) return;
   const int64_t cost = kIndexCost + padding * row_bytes_ / written_rows_;
   ParallelFor(threads, written_rows_, cost, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
-      if (map_.row_tokens[row] >= 0) continue;
+      if (!map_.IsPadding(row)) continue;
       ClearValues(row);
       ClearScales(row);
       if (map_.row_weights != nullptr) map_.row_weights[row] = 0;

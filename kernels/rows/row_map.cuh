@@ -90,6 +90,7 @@ __device__ __forceinline__ SlotBatch<kFan> NextBatch(const RowMap& map, int firs
 MOED_HOST_DEVICE void FixCommonMap(RowMap& map, auto& fix) {
   fix(map.slot_rows.wide, false);
   fix(map.weigh_input, false);
+  fix(map.run_counts.data, nullptr);
 }
 
 __device__ __forceinline__ bool HasAnyRow(const RowMap& map, int first, int count) {
@@ -109,7 +110,7 @@ struct RowGrid {
     constexpr int kSpreadWarps = 1024;
     rows_per_warp = std::clamp(map.rows / kSpreadWarps, 4, kWarpSize);
     int64_t warps = map.scales != nullptr && map.transposed ? 1 : 0;
-    if (map.row_tokens) warps = std::max(warps, CeilDiv<int64_t>(map.rows, rows_per_warp));
+    if (map.ZeroesPadding()) warps = std::max(warps, CeilDiv<int64_t>(map.rows, rows_per_warp));
     row_warps = warps;
     if (map.verify) warps += CeilDiv(int64_t{map.tokens} * map.slots_per_token, kWarpSize);
     padding_blocks = CeilDiv(warps, block_warps);
@@ -156,8 +157,8 @@ __device__ __forceinline__ void FinishRows(const RowMap& map, const RowGrid& gri
 
   const int64_t first = warp * grid.rows_per_warp;
   const int64_t row = first + Lane();
-  const bool mine = map.row_tokens && Lane() < grid.rows_per_warp && row < map.rows;
-  const bool padding = mine && map.row_tokens[row] < 0 && row < written;
+  const bool mine = map.ZeroesPadding() && Lane() < grid.rows_per_warp && row < map.rows;
+  const bool padding = mine && map.IsPadding(row) && row < written;
   if (padding && map.row_weights != nullptr) map.row_weights[row] = 0;
   for (unsigned lanes = __ballot_sync(kAllLanes, padding); lanes != 0;) {
     const int64_t empty = first + PopLane(lanes);

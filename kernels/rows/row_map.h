@@ -11,7 +11,12 @@ struct RowMap {
   int slots_per_token = 1;
   int rows = 0;           // R
   IndexArray slot_rows;   // null: slot s has row s
-  IndexArray row_tokens;  // negative in padding; null when there is no padding
+  IndexArray row_tokens;  // negative in padding; null when no padding is to be zeroed
+  // Without slot_rows, the rows may come in runs of `run_rows`. The first run_counts[i] rows of run
+  // i are used, and the rest are padding.
+  IndexArray run_counts;
+  int run_rows = 0;
+  bool skip_padding = false;  // of the runs: it is left unwritten
   // The maps are the caller's, so the stage looks for kBadRow, and for kPlanMismatch: a row whose
   // token has not exactly one slot that names it, or that a slot of another token names.
   bool verify = false;
@@ -32,9 +37,25 @@ struct RowMap {
 
   StatusWord* status = nullptr;
 
+  MOED_HOST_DEVICE int RunCount(int run) const {
+    const int64_t count = run_counts[run];
+    if (count >= 0 && count <= run_rows) return static_cast<int>(count);
+    Report(status, Fault::kBadCount, run);
+    return 0;
+  }
+
+  MOED_HOST_DEVICE bool ZeroesPadding() const {
+    return row_tokens || (run_counts && !skip_padding);
+  }
+
+  // Needs row_tokens or run_counts.
+  MOED_HOST_DEVICE bool IsPadding(int row) const {
+    return run_counts ? row % run_rows >= RunCount(row / run_rows) : row_tokens[row] < 0;
+  }
+
   // The row of `slot`, or -1.
   MOED_HOST_DEVICE int Row(int slot) const {
-    if (!slot_rows) return slot;
+    if (!slot_rows) return run_counts && IsPadding(slot) ? -1 : slot;
     const int64_t row = slot_rows[slot];
     if (row >= -1 && row < rows) return static_cast<int>(row);
     Report(status, Fault::kBadRow, slot);

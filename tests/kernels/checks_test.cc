@@ -234,6 +234,9 @@ TEST(ChecksTest, Quantize) {
                    options.quantization.rows_per_expert = run,
                    options.quantization.scale_layout = ScaleLayout::kTransposed);
   }
+  EXPECT_REFUSED("counts", in.x.shape[0] = 12, in.counts = {kI32, {5}});
+  EXPECT_REFUSED("counts", in.x.shape[0] = 12, in.counts = {kI32, {2}},
+                 options.quantization.rows_per_expert = 4);
   EXPECT_REFUSED("scales", in.scales = {kF32, {1}});
   EXPECT_REFUSED("scales", options.quantization.scaling = Scaling::kStatic);
   EXPECT_REFUSED("ids", options.quantization.scaling = Scaling::kPerExpert,

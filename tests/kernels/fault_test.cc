@@ -137,6 +137,15 @@ TEST_P(FaultTest, RowTokensThatDisagreeAreAMismatch) {
   }
 }
 
+TEST_P(FaultTest, ABadCountLeavesItsExpertNoRows) {
+  for (const double bad : {-1, 3}) {
+    Case<Quantize> call{{}, {{"x", Bf16({4, 16}, Values(64, 1))}, {"counts", I32({2}, {1, bad})}}};
+    EXPECT_TRUE(Reports(device(), call, Fault::kBadCount, 1, "counts"));
+    call.options.skip_padding = true;
+    EXPECT_EQ(Get(call).status, EncodeFault(Fault::kBadCount, 1));
+  }
+}
+
 TEST_P(FaultTest, ABadScaleCountsOnlyWhenUsedAndGivesAZeroRow) {
   for (const double bad : Values{0, -1, NAN, INFINITY}) {
     const Tensors in = {{"x", F32({2, 1}, {4, 8})},

@@ -10,6 +10,12 @@ Answer Compute(const Quantize::Options& options, const Quantize::Inputs& inputs)
   Answer answer;
   QuantizedRows y(options.quantization, inputs.x, inputs.scales, rows, "scales", answer);
   for (int64_t row = 0; row < rows; ++row) {
+    if (inputs.counts) {
+      const int64_t run = rows / inputs.counts.shape[0];
+      const int64_t count = IndexAt(inputs.counts, row / run);
+      if (count < 0 || count > run) answer.Report(Fault::kBadCount, row / run);
+      if (row % run >= count || count > run) continue;
+    }
     y.Write(row, ReadRow(inputs.x, row / copies), per_expert ? IndexAt(inputs.ids, row) : -1);
   }
   return answer;
