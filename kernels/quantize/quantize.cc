@@ -104,11 +104,11 @@ absl::Status CheckCounts(const QuantizationOptions& options, const Quantize::Inp
       CheckRequired("counts", inputs.counts, kIndices, {Axis{"experts", 1, kMaxExperts}}));
   const int64_t experts = inputs.counts.shape[0];
   const int64_t rows = inputs.x.shape[0];
-  if (rows == 0 || rows % experts != 0) {
+  if (rows % experts != 0) {
     return Invalid("counts", "has ", experts, " experts, which cannot have equal shares of x's ",
                    rows, " rows");
   }
-  if (options.rows_per_expert != 0 && options.rows_per_expert != rows / experts) {
+  if (rows > 0 && options.rows_per_expert != 0 && options.rows_per_expert != rows / experts) {
     return Invalid("counts", "gives each expert ", rows / experts,
                    " rows, but quantization.rows_per_expert is ", options.rows_per_expert);
   }

@@ -144,10 +144,16 @@ def quantize(
     *,
     scales: Array | None = None,
     ids: Array | None = None,
+    counts: Array | None = None,
+    skip_padding: bool = False,
     want: Sequence[str] = (),
     out: Mapping[str, Array] | None = None,
 ) -> QuantizeResult[Array]:
-    """Stores `x` [T, H] in eight bits: by default FP8 E4M3, with a scale for each 128 values."""
+    """Stores `x` [T, H] in eight bits: by default FP8 E4M3, with a scale for each 128 values.
+
+    With `counts` [L], each of L experts has T / L rows, of which only the first are read. The rest
+    give zeros, or with `skip_padding` stay unwritten.
+    """
 
 
 @local_op

@@ -61,6 +61,17 @@ class Layout:
     merge_duplicates: bool = False
     ranks: int = 0
     max_choices: int | None = None
+    skip_padding: bool = False
+
+    @classmethod
+    def deepgemm(cls, num_experts: int = 0, *, align: int = 128) -> "Layout":
+        """For DeepGEMM's contiguous GEMMs. `align` must be DeepGEMM's own, or it mixes experts."""
+        return cls(num_experts, align=align, skip_padding=True)
+
+    @classmethod
+    def deepgemm_masked(cls, num_experts: int = 0, *, capacity: int) -> "Layout":
+        """For DeepGEMM's masked GEMMs, which take `capacity` rows of each expert, and `counts`."""
+        return cls(num_experts, expert_capacity=capacity, pad_to_capacity=True, skip_padding=True)
 
 
 @dataclass(frozen=True, slots=True)

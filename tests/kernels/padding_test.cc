@@ -29,7 +29,7 @@ absl::Status CheckSkipped(const Result& skipped, const Result& zeroed, const std
 // Half the cases have the options that DeepGEMM's masked GEMMs take.
 Case<Quantize> RandomMaskedQuantize(Random& random) {
   const int experts = random.Pick({1, 3, 33, 256, 1100});
-  const int capacity = experts > 256 ? 4 : random.Pick({1, 4, 4, 12});
+  const int capacity = experts > 256 ? 4 : random.Pick({0, 1, 4, 4, 12});
   const int width = experts > 33 ? 128 : random.Pick({46, 128, 640, 1152});
   const int rows = experts * capacity;
   Case<Quantize> call;

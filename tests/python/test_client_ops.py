@@ -42,6 +42,7 @@ def calls(x, logits):
         ("permute", {"x": x, "slot_rows": rows.slot_rows, "row_tokens": rows.row_tokens}),
         ("unpermute", {"y": rows.y, "slot_rows": rows.slot_rows, "x_dtype": torch.float32}),
         ("quantize", {"x": x}),
+        ("quantize", {"x": x[:12], "counts": ints(4, 0, 1)}),
         ("quantize", {"x": x.half(), "quantization": int8}),
         ("dispatch", {"x": x, "logits": logits, "router": ROUTER, **weighed}),
         ("dispatch", {"x": x, "logits": logits, "router": ROUTER, "quantization": fp8}),
@@ -100,7 +101,8 @@ def test_every_argument_of_the_api_has_a_parameter(op):
 
 @pytest.mark.parametrize("options", [moed.Router, moed.Layout, moed.Quantization])
 def test_every_option_of_the_api_has_a_field(options):
-    fields = {field.name for field in dataclasses.fields(options)} - {"max_choices", "needs"}
+    local_only = {"max_choices", "skip_padding", "needs"}
+    fields = {field.name for field in dataclasses.fields(options)} - local_only
     assert fields == {*_api.message_type(options.__name__).DESCRIPTOR.fields_by_name}
 
 

@@ -70,6 +70,7 @@ CALLS = {
     "unpermute": unpermute,
     "quantize": lambda b: moed.quantize(b["x"].detach(), Quantization("int8")),
     "quantize transposed": lambda b: moed.quantize(b["x"], TRANSPOSED),
+    "quantize by counts": lambda b: moed.quantize(b["x"].detach(), counts=b["order"][:1]),
     "quantize per expert": lambda b: moed.quantize(
         b["x"], Quantization(scaling="per_expert"), scales=b["scales"], ids=b["ids"]
     ),

@@ -378,3 +378,13 @@ def test_the_wheel_carries_the_licences_of_what_it_holds():
     holders |= {"nanobind": "Wenzel Jakob", "robin-map": "Thibaut", "Apache-2.0": "APPENDIX"}
     for name, words in (holders | ({"cuda": "NVIDIA"} if moed.built_with_cuda() else {})).items():
         assert words in texts[name], name
+
+
+@pytest.mark.parametrize("layout", [Layout.deepgemm(4), Layout.deepgemm_masked(4, capacity=8)])
+def test_deepgemm_presets_write_the_rows_and_leave_the_padding(layout, device):
+    x = torch.randn(5, 16, device=device)
+    ids = torch.tensor([[0], [3], [3], [1], [0]], device=device)
+    cleared = moed.permute(x, ids, dataclasses.replace(layout, skip_padding=False))
+    y = torch.full_like(cleared.y, 7)
+    moed.permute(x, ids, layout, out={"y": y})
+    assert torch.equal(y, torch.where(cleared.row_tokens[:, None] >= 0, cleared.y, 7))

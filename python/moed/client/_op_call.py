@@ -16,9 +16,9 @@ from moed.client._buffers import RemoteTensor
 from moed.client._ops import Op
 from moed.client._servers import check_message_bytes
 
-# A request has no field for these. `unused_rows` and `max_choices` only save work on the rows past
-# num_rows, which a server leaves out anyway, and the client checks `needs` itself.
-_LOCAL_ONLY = ("unused_rows", "max_choices", "needs")
+# A request has no field for these. The client checks `needs` itself. The others only save work on
+# rows that are not in use, which a server leaves out or sets to zero.
+_LOCAL_ONLY = ("unused_rows", "max_choices", "skip_padding", "needs")
 
 _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
 
