@@ -75,9 +75,7 @@ absl::Status Checkpoint::Contents::ReadConfig() {
 
 absl::Status Checkpoint::Contents::CheckHasExperts(int layer) const {
   if (layers.blocks.contains(layer)) return absl::OkStatus();
-  const char* why =
-      layer >= 0 && layer < num_layers.value_or(0) ? "has no tensors" : "is out of range";
-  if (layers.dense.contains(layer)) why = "is dense";
+  const char* why = layers.dense.contains(layer) ? "is dense" : "is out of range";
   const bool consecutive = moe_layers.back() - moe_layers.front() == std::ssize(moe_layers) - 1;
   return Invalid(folder, ": layer ", layer, " ", why, "; the layers with experts are ",
                  consecutive && moe_layers.size() > 2

@@ -93,6 +93,7 @@ absl::StatusOr<FoundLayers> FindLayers(const TensorIndex& index, const Block& bl
   std::erase_if(found.dense,
                 [&](int layer) { return stacks.begin()->second.blocks.contains(layer); });
   // A layer with neither a dense nor a MoE block is damaged. Planning that layer reports it.
+  for (int layer = 0; layer < count.value_or(0); ++layer) seen[stem].insert(layer);
   for (const int layer : seen[stem]) {
     if (!found.dense.contains(layer)) found.blocks.emplace(layer, names.front());
   }

@@ -130,13 +130,13 @@ TEST(BadTensors, ALayerThatLostItsBlockIsNotTakenForDense) {
   const auto erase = [&](const std::string& start) {
     std::erase_if(draft.tensors, [&](const auto& named) { return named.first.starts_with(start); });
   };
-  for (const std::string start : {"model.layers.0.mlp.experts.", "model.layers.0.mlp."}) {
+  for (const std::string start :
+       {"model.layers.0.mlp.experts.", "model.layers.0.mlp.", "model.layers.0."}) {
     erase(start);
     EXPECT_THAT(Value(draft.Open()).moe_layers(), testing::Contains(0));
     EXPECT_TRUE(IsInvalid(draft.Check(0), "is missing"));
   }
-  erase("model.layers.0.");
-  EXPECT_TRUE(IsInvalid(draft.Check(0), "layer 0 has no tensors"));
+
   erase("model.layers.");
   EXPECT_TRUE(IsInvalid(draft.Open(), "has no layer with experts"));
 }
