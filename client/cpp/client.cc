@@ -31,7 +31,8 @@ absl::Status CallAnyServer(transport::Servers& servers, const Message& request, 
   }
   const auto choice = method->is_op ? transport::Choice::kNextInTurn : transport::Choice::kHome;
   return servers.Try(request, choice, terms, [&](transport::Server& server) {
-    return transport::CallUnary(server, *method, request, response, options, terms);
+    MOED_RETURN_IF_ERROR(transport::CallUnary(server, *method, request, response, options, terms));
+    return servers.CheckSameCheckpoint(response);
   });
 }
 

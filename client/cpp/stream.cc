@@ -62,7 +62,8 @@ class Stream::State {
     const Pending oldest = std::move(pending_.front());
     pending_.pop_front();
     MOED_ASSIGN_OR_RETURN(grpc::ByteBuffer message, oldest.pipe->Read(oldest.call->terms()));
-    return oldest.call->Decode(message, response);
+    MOED_RETURN_IF_ERROR(oldest.call->Decode(message, response));
+    return servers_->CheckSameCheckpoint(response);
   }
 
  private:

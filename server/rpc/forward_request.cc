@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/server/rpc/wire.h"
 #include "moed/server/runtime/layers/served_model.h"
 
 namespace moed::server {
@@ -30,6 +31,8 @@ absl::Status ServeForward(const OpRequest& op, const v1::ForwardRequest& request
   call.options().layer = layer->stored.options;
   call.op_inputs().layer = layer->weights;
   MOED_RETURN_IF_ERROR(ServeOp(op, serving));
+  AppendField(v1::ForwardResponse::kFingerprintFieldNumber,
+              Bytes(std::string(model->fingerprint())), serving.response());
   layer->tokens += call.op_inputs().x.shape[0];
   return absl::OkStatus();
 }

@@ -15,7 +15,7 @@ namespace moed::server {
 
 class ServedModel;
 
-constexpr uint64_t kResponseOverhead = 64;  // the timing, and an exchange's envelope
+constexpr uint64_t kResponseOverhead = 128;  // the timing, a fingerprint, an exchange's envelope
 
 // One request while it is served: what its handler works with, and the buffers that it keeps open.
 class Serving {

@@ -101,8 +101,10 @@ TEST_P(ServedTest, ForwardTakesEachPathOfTheClient) {
     EXPECT_EQ(streamed.x().data(), unary.x().data());
 
     std::vector<float> answer(x.size() / 2);
-    Value(client.Forward(large, {.inputs = {{"x", std::as_bytes(std::span(x))}},
-                                 .outputs = {{"x", std::as_writable_bytes(std::span(answer))}}}));
+    const v1::ForwardResponse placed = Value(
+        client.Forward(large, {.inputs = {{"x", std::as_bytes(std::span(x))}},
+                               .outputs = {{"x", std::as_writable_bytes(std::span(answer))}}}));
+    EXPECT_EQ(placed.fingerprint(), Value(client.GetInfo()).model().fingerprint());
     EXPECT_LT(ErrorFor("granite", answer, kCopies), 1e-2) << address;
   }
 }
@@ -141,6 +143,22 @@ TEST(Replicas, ForwardOutlivesOneAndRefusesAReplacementWithOtherWeights) {
   const auto replacement = ServeModel("mixtral", scratch.Path("second"), false);
   EXPECT_TRUE(HasError(client.Forward(request).status(), absl::StatusCode::kFailedPrecondition,
                        "this server has another checkpoint"));
+}
+
+TEST(Replicas, ForwardNeverMixesCheckpoints) {
+  const Scratch scratch;
+  const auto first = ServeModel("granite", scratch.Path("first"), false);
+  const auto second = ServeModel("mixtral", scratch.Path("second"), false);
+  ASSERT_TRUE(first != nullptr && second != nullptr);
+  const Client client(first->unix_address() + "," + second->unix_address());
+  const auto is_refused = [](const absl::Status& status) {
+    return HasError(status, absl::StatusCode::kFailedPrecondition, "earlier answers came from");
+  };
+  // Calls take turns.
+  v1::ForwardResponse response = Value(client.Forward(GraniteRequest()));
+  EXPECT_TRUE(is_refused(client.Forward(GraniteRequest()).status()));
+  EXPECT_EQ(Stream(client).Call(GraniteRequest(), response), absl::OkStatus());
+  EXPECT_TRUE(is_refused(Stream(client).Call(GraniteRequest(), response)));
 }
 
 }  // namespace

@@ -74,7 +74,7 @@ void ExpectSwaps(const Client& client, const std::string& x) {
         absl::OkStatus());
     EXPECT_TRUE(y == Swapped(x) + "spare");
     EXPECT_EQ(OneLine(response),
-              absl::StrCat("y {\n  shape: 2\n  shape: ", x.size() / 2, "\n  dtype: DTYPE_U8\n}\n"));
+              absl::StrCat("y { shape: 2 shape: ", x.size() / 2, " dtype: DTYPE_U8 }"));
   }
 }
 

@@ -86,6 +86,14 @@ def test_finds_the_server_of_each_layer(serve_model):
     assert client.get_infos().keys() == {servers[0].unix, servers[2].unix}
 
 
+def test_never_mixes_checkpoints(serve_model):
+    client = moed.Client([serve_model(model_of(case)).unix for case in ("granite", "mixtral")])
+    x = tokens_of("granite")
+    client.forward(x, layer=1)
+    with pytest.raises(ServerError, match="earlier answers came from"):
+        client.forward(x, layer=1)
+
+
 def test_bad_calls(mixtral, start_server):
     x = tokens_of("mixtral")
     with pytest.raises(TypeError, match="layer"):

@@ -96,6 +96,18 @@ absl::Status Servers::CheckHealth(const Terms& terms) {
   return absl::OkStatus();
 }
 
+absl::Status Servers::CheckSameCheckpoint(const Message& response) {
+  const auto* field = response.GetDescriptor()->FindFieldByName("fingerprint");
+  if (field == nullptr) return absl::OkStatus();
+  const std::string found = response.GetReflection()->GetString(response, field);
+  const std::lock_guard lock(mutex_);
+  if (fingerprint_.empty()) fingerprint_ = found;
+  if (found == fingerprint_) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("fingerprint: a server at ", address_, " answered from checkpoint ", found,
+                   ", but this client's earlier answers came from ", fingerprint_));
+}
+
 std::vector<Endpoint*> Servers::endpoints() const {
   std::vector<Endpoint*> endpoints;
   endpoints.reserve(servers_.size());

@@ -44,6 +44,9 @@ class Servers {
                    absl::FunctionRef<absl::Status(Server&)> attempt, Server* preferred = nullptr);
   absl::Status CheckHealth(const Terms& terms);
 
+  // Refuses a Forward's answer from another checkpoint than the client's first one came from.
+  absl::Status CheckSameCheckpoint(const Message& response);
+
   void Remember(const std::string& handle, Server& holder);
   void Forget(const std::string& handle);
 
@@ -64,6 +67,7 @@ class Servers {
   std::atomic<Server*> home_;
   std::mutex mutex_;
   std::map<std::string, Server*> holders_;
+  std::string fingerprint_;
   TaskPool task_pool_;  // last, so that its calls end before anything that they use
 };
 

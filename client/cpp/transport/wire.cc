@@ -97,12 +97,14 @@ absl::Status ReadResponse(CodedInputStream& in, Message& message,
   if (const Destination& only = destinations.front(); !IsTensor(*only.field)) {
     return ReadDiverting(in, message, only.field->number(), only);
   }
-  // An op's response holds only messages.
+  std::string rest;
+  google::protobuf::io::StringOutputStream rest_stream(&rest);
+  CodedOutputStream out(&rest_stream);
   while (const uint32_t tag = in.ReadTag()) {
     const FieldDescriptor* field =
         message.GetDescriptor()->FindFieldByNumber(WireFormatLite::GetTagFieldNumber(tag));
     if (field == nullptr || field->message_type() == nullptr || tag != SizedTag(field->number())) {
-      if (!WireFormatLite::SkipField(&in, tag)) return Malformed();
+      if (!WireFormatLite::SkipField(&in, tag, &out)) return Malformed();
       continue;
     }
     Message& part = *message.GetReflection()->MutableMessage(&message, field);
@@ -112,7 +114,8 @@ absl::Status ReadResponse(CodedInputStream& in, Message& message,
       return ReadDiverting(in, part, v1::Tensor::kDataFieldNumber, *destination);
     }));
   }
-  return absl::OkStatus();
+  out.Trim();
+  return message.MergeFromString(rest) ? absl::OkStatus() : Malformed();
 }
 
 absl::Status ReadEnvelope(CodedInputStream& in, Message& message,

@@ -105,7 +105,7 @@ class OpCall:
         outputs = {
             field.name: self._read_output(field.name, tensor)
             for field, tensor in response.ListFields()
-            if field.message_type.name == "Tensor"
+            if field.message_type is not None and field.message_type.name == "Tensor"
         }
         result = self._op.result_type(**outputs)
         return result._without_weights() if self._weighed else result

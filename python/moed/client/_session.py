@@ -14,7 +14,7 @@ from moed._results import Result
 from moed.client import _arrays, _cuda, _keeper, _lease
 from moed.client._api import Message, as_dict, new_request
 from moed.client._buffers import Buffer, RemoteTensor
-from moed.client._errors import DeadlineExceededError, UnavailableError
+from moed.client._errors import DeadlineExceededError, UnavailableError, error_for
 from moed.client._lease import Lease, Memory
 from moed.client._op_call import OpCall
 from moed.client._ops import Op
@@ -32,6 +32,7 @@ class Session:
         # Replaced, never changed, so that any thread can read it.
         self._memories: dict[str, weakref.ref[Memory]] = {}
         self._adding = threading.Lock()
+        self._first_answer: dict[str, str] = {}
         self._maker = _keeper.this_process()
 
     @property
@@ -66,6 +67,18 @@ class Session:
             servers = yield from _running(call.request.layer, servers, options, deadline)
         sent = Call(call.request, servers, call.repeatable, bool(call.handles))
         response, _ = yield from sent.run(options, deadline)
+        return self.result_of(call, response)
+
+    def result_of(self, call: OpCall, response: Message) -> Result[Any]:
+        """Refuses an answer from another checkpoint than the client's first one came from."""
+        if found := getattr(response, "fingerprint", ""):
+            first = self._first_answer.setdefault("fingerprint", found)
+            if found != first:
+                raise error_for(
+                    "FAILED_PRECONDITION",
+                    f"fingerprint: a server answered from checkpoint {found}, but this client's "
+                    f"earlier answers came from {first}",
+                )
         return call.result(response)
 
     def get_info(self, options: CallOptions) -> Steps[dict[str, Any]]:
