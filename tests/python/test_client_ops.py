@@ -96,7 +96,8 @@ def test_threads_share_a_client(client, calls):
 def test_every_argument_of_the_api_has_a_parameter(op):
     request = _api.message_type(op.title().replace("_", "") + "Request")
     fields = {*request.DESCRIPTOR.fields_by_name} - {"into", "timed", "load_counter"}
-    assert inspect.signature(getattr(moed, op)).parameters.keys() - {"out", "unused_rows"} == fields
+    local_only = {"out", "unused_rows", "skip_padding"}
+    assert inspect.signature(getattr(moed, op)).parameters.keys() - local_only == fields
 
 
 @pytest.mark.parametrize("options", [moed.Router, moed.Layout, moed.Quantization])

@@ -72,6 +72,7 @@ def test_a_cancelled_task_leaves_no_buffer(start_server):
         return observer.get_info()["buffers"]["buffers"]
 
     async def main():
+        await client.get_info()  # connects
         task = asyncio.create_task(client.create_buffer(1, lease=600))
         await asyncio.sleep(0)
         eventually(lambda: held() == 1)  # which keeps the loop from passing the answer on

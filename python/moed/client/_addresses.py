@@ -1,5 +1,6 @@
 """What a gRPC target says about where its servers are."""
 
+import errno
 import ipaddress
 import os
 import re
@@ -7,7 +8,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 Address = str | os.PathLike[str]
 
@@ -84,6 +85,24 @@ def resolve(address: str) -> list[str]:
             return []
         resolved += [ip_and_port(place) for *_, place in found]
     return resolved
+
+
+def nobody_listens(address: str, patience: float) -> bool:
+    """Whether each socket that the address stands for refuses a connection, or does not exist."""
+    if is_unix_socket(address):
+        scheme, path = unquote(address).split(":", 1)
+        return _refuses(socket.AF_UNIX, path if scheme == "unix" else "\0" + path, patience)
+    places = [place for each in resolve(address) for place in hosts_of(each)]
+    return bool(places) and all(
+        _refuses(socket.AF_INET6 if ":" in ip else socket.AF_INET, (ip, int(port)), patience)
+        for ip, port in places
+    )
+
+
+def _refuses(family: int, place: str | tuple[str, int], patience: float) -> bool:
+    with socket.socket(family) as probe:
+        probe.settimeout(patience)
+        return probe.connect_ex(place) in (errno.ECONNREFUSED, errno.ENOENT)
 
 
 def ip_and_port(place: tuple[Any, ...]) -> str:

@@ -25,6 +25,7 @@ class Connection:
     ) -> None:
         self.channel = channel
         self.has_answered = False
+        self.check_health: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
         self._address = address
         self._headers = headers
         self._methods: dict[str, Any] = {}
@@ -33,6 +34,14 @@ class Connection:
         self._is_watched = False
         self._watching = threading.Lock()
         _keeper.when_collected(self, lambda: _in_background(channel.close))
+
+    def is_ready(self) -> bool:
+        """A call's status does not say whether it was sent. So a channel that is not ready first
+        gets a health check, and a failure of that is known to have sent nothing else.
+        """
+        # The public way to this state, `subscribe`, would keep a thread polling.
+        state = self.channel._channel.check_connectivity_state(False)  # type: ignore[attr-defined]
+        return bool(state == grpc.ChannelConnectivity.READY.value[0])
 
     def method(self, name: str) -> Any:
         """Takes a serialized request."""

@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from moed.client._addresses import nobody_listens
 from moed.client._api import Message, new_request
 from moed.client._errors import NotFoundError, UnreachableError, error_for
-from moed.client._server import Server
+from moed.client._server import PROBE_SECONDS, Server
 from moed.client._servers import Call, CallOptions, Servers
 from moed.client._steps import Steps
-
-# These errors prove that no server listens at the address, so its counts are gone. After any other
-# failure the counts may still exist, and a sum without them would be too small.
-_REFUSALS = ("Connection refused", "No such file or directory")
 
 
 def sum_load(
@@ -39,8 +36,10 @@ def _distinct(
     for server in [member for each in listed for member in each.members()]:
         try:
             info, _ = yield from Call(new_request("GetInfo"), [server], True).run(options, deadline)
-        except UnreachableError as failure:
-            if not any(words in str(failure) for words in _REFUSALS):
+        except UnreachableError:
+            # A server that has gone took its counts along. One that is only out of reach still has
+            # them, and a sum without them would be too small.
+            if not nobody_listens(server.address, PROBE_SECONDS):
                 raise
         else:
             by_id.setdefault(info.server_id, server)

@@ -18,16 +18,6 @@ PROBE_SECONDS = 0.25
 _HEALTH_REQUEST = b"\n\x0bmoed.v1.Moe"
 _SERVING = b"\x08\x01"
 
-# gRPC has no flag for a call that never left, only these texts. Were they to change, fewer calls
-# would be retried, never more.
-_NEVER_LEFT = (
-    "failed to connect to all addresses",
-    "connections to all backends failing",
-    "DNS resolution failed",
-    "errors resolving",
-    "empty address list",
-)
-
 
 class Server:
     def __init__(self, address: str, credentials: Credentials, connect_timeout: float) -> None:
@@ -80,8 +70,8 @@ class Server:
                 self.is_down = False
             self._next_probe = time.monotonic() + PROBE_SECONDS * self.is_down
 
-        check: Any = connection.channel.unary_unary("/grpc.health.v1.Health/Check")
-        check.future(_HEALTH_REQUEST, self._connect_timeout).add_done_callback(conclude)
+        check = connection.check_health.future(_HEALTH_REQUEST, self._connect_timeout)
+        check.add_done_callback(conclude)
 
     def connect(self) -> Connection:
         connection = self._connection
@@ -103,19 +93,19 @@ class Server:
         future.add_done_callback(conclude)
         return future
 
-    def explain(self, failure: Any, used: Connection) -> ServerError:
+    def explain(self, failure: Any, used: Connection, sent: bool = True) -> ServerError:
         """Turns gRPC's error into ours, and starts afresh where that can help the next call."""
         code, details = failure.code().name, failure.details() or ""
         # A server that stops cancels the calls that it will not finish.
         lost = code in ("UNAVAILABLE", "CANCELLED")
-        never_left = lost and details.startswith(_NEVER_LEFT)
         if lost:
             self.is_down = True
         self.layers = None  # another server may have taken its address
         # A new channel reads the files again, and does not wait out the old one's backoff.
-        if (never_left or code == "UNAUTHENTICATED") and self._connection is used:
+        stale = code == "UNAUTHENTICATED" or (lost and not used.is_ready())
+        if stale and self._connection is used:
             self._connection = None
-        if never_left:
+        if lost and not sent:
             return UnreachableError(f"cannot reach a moed server at {self.address}: {details}")
         if lost:
             return UnavailableError(f"{self.address}: {details}")

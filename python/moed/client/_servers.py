@@ -83,10 +83,14 @@ class Call:
                 headers = connection.headers(options.request_id)
                 undo = self.undo and functools.partial(self.undo, server)
                 number = connection.begin_call(deadline)
+                sent = connection.is_ready()
                 try:
+                    if not sent:
+                        yield Rpc(connection.check_health, b"", seconds_until(deadline), (), None)
+                        sent = True
                     response = yield Rpc(method, payload, seconds_until(deadline), headers, undo)
                 except grpc.RpcError as failure:
-                    failures.append(server.explain(failure, connection))
+                    failures.append(server.explain(failure, connection, sent))
                 except GeneratorExit:  # as under asyncio.wait_for
                     server.suspect(connection)
                     raise

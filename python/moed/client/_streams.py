@@ -4,7 +4,7 @@ import asyncio
 import collections
 import queue
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ import grpc
 
 from moed.client import _keeper
 from moed.client._api import Message, message_type
+from moed.client._connection import Connection
 from moed.client._errors import UnavailableError, UnreachableError, error_for
 from moed.client._ops import AwaitableOps, Op, PendingOps
 from moed.client._server import Server
@@ -44,6 +45,18 @@ class _Pending:
     decode: Callable[[Message], Any]
     deadline: float | None
     future: Future[Any] = field(default_factory=_Answer)
+
+
+def _once_connected(
+    connection: Connection, requests: queue.SimpleQueue[bytes | None], sent: threading.Event
+) -> Iterator[bytes]:
+    try:
+        if not connection.is_ready():
+            connection.check_health(b"")
+    except (grpc.RpcError, ValueError):  # the second is for a channel that has been closed
+        return
+    sent.set()
+    yield from iter(requests.get, None)
 
 
 class _Exchange:
@@ -86,8 +99,9 @@ class _Exchange:
         start: Any = self._connection.channel.stream_stream(
             "/moed.v1.Moe/Exchange", None, message_type("ExchangeResponse").FromString
         )
+        self._sent = threading.Event()
         self._answers: Any = start(
-            iter(self._requests.get, None),
+            _once_connected(self._connection, self._requests, self._sent),
             metadata=self._connection.headers(self._options.request_id),
         )
 
@@ -98,7 +112,7 @@ class _Exchange:
                 self._settle(self._pending.popleft(), answer)
         except grpc.RpcError as error:
             if self._timed_out is None:
-                return self._server.explain(error, self._connection)
+                return self._server.explain(error, self._connection, self._sent.is_set())
             self._server.suspect(self._connection)
             return UnavailableError("the stream has ended, because an earlier call timed out")
         return UnavailableError(f"{self._server.address}: ended the stream")
@@ -168,8 +182,9 @@ class _Sender:
     def send_op(self, op: Op, arguments: Mapping[str, Any]) -> Future[Any]:
         call = self._session.prepare(self._options, op, arguments)
         request = message_type("ExchangeRequest")(**{op.name: call.request}).SerializeToString()
+        result_of = self._session.result_of
         return self.send(
-            request, lambda answer: call.result(getattr(answer, op.name)), call.handles
+            request, lambda answer: result_of(call, getattr(answer, op.name)), call.handles
         )
 
     def send(
