@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import moed
+from moed.torch._grouped import tiled_mm
 
 TOKENS, EXPERTS, WIDTH = 100, 8, 128
 
@@ -39,3 +40,12 @@ def test_matches_a_loop_over_experts(lay_out, align, local, device):
         torch.testing.assert_close(y[start : start + len(tokens)], tokens @ matrix)
     want = plain_moe.layer(x.float(), ids, weights, matrices.float())
     torch.testing.assert_close(out.float(), want, rtol=0, atol=0.01)
+
+
+def test_an_overflow_spoils_the_gradient_of_one_expert_only(device):
+    rows = torch.ones(6, 3, device=device)
+    rows[2, 0] = torch.inf
+    matrices = torch.randn(3, 3, 4, device=device, requires_grad=True)
+    tiled_mm(rows, matrices, torch.tensor([0, 1, 2], device=device), 2).sum().backward()
+    assert (matrices.grad[[0, 2]] == 2).all()
+    assert not matrices.grad[1, 0].isfinite().any()

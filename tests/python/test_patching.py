@@ -196,8 +196,9 @@ def test_refuses_a_model_on_which_it_would_have_no_effect():
         moed.torch.patch_model(small_model("llama4_text"))
     with pytest.raises(ValueError, match=r"experts_implementation: .* runs its own code"):
         small_model("llama4_text", experts="moed")
-    with pytest.raises(ValueError, match=r"experts_implementation: .* runs its own code"):
-        small_model("llama4_text").set_experts_implementation("moed")
+    for request in ("moed", {"": "moed"}):
+        with pytest.raises(ValueError, match=r"experts_implementation: .* runs its own code"):
+            small_model("llama4_text").set_experts_implementation(request)
 
 
 def test_refuses_experts_that_a_quantizer_has_replaced():

@@ -172,6 +172,8 @@ def test_refuses_a_map_of_the_other_type(maybe_compile, device):
     permute = maybe_compile(lambda ids: te.moe_permute(x, ids, 6)[0])
     assert permute(ids % 2).sum() == 2 * 4
     raises_by_the_next_call(lambda: permute(ids), "routing_map: has values other than 0", device)
+    assert permute(ids / 4).sum() == 4 * 4
+    raises_by_the_next_call(lambda: permute(ids.float()), "routing_map: has values other", device)
     with pytest.raises(ValueError, match="routing_map: is bool"):
         te.moe_permute(x, ids > 0, 6, map_type="index")
     with pytest.raises(ValueError, match=r"ids: .*F32"):

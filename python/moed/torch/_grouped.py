@@ -51,6 +51,9 @@ class _TiledProduct(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             # A GEMM adds up an expert's tiles in F32 and in a fixed order, unlike index_add.
             owners = torch.arange(len(matrices), device=grad.device)[:, None] == tile_experts
-            per_tile = torch.bmm(tiles.mT, grad)
-            grad_matrices = (owners.to(grad.dtype) @ per_tile.flatten(1)).view(matrices.shape)
+            per_tile = torch.bmm(tiles.mT, grad).flatten(1)
+            # In that GEMM, 0 times one tile's infinity would spoil all experts and not only its own.
+            spoiled = (owners & ~per_tile.isfinite().all(1)).any(1, keepdim=True)
+            sums = owners.to(grad.dtype) @ per_tile.nan_to_num_(0, 0, 0)
+            grad_matrices = sums.masked_fill_(spoiled, torch.nan).view(matrices.shape)
         return grad_tiles, grad_matrices, None

@@ -76,6 +76,12 @@ def _apply_request(model: Any, experts_implementation: str | dict[str, str]) -> 
     if experts_implementation == "moed":
         _refuse_unswitchable_experts(model)
         _set_on_experts(model)
+    elif isinstance(experts_implementation, dict):
+        keys = [key for key, name in experts_implementation.items() if name == "moed"]
+        configs = {id(getattr(model.config, key, None) if key else model.config) for key in keys}
+        for part in model.modules():
+            if hasattr(part, "set_experts_implementation") and id(part.config) in configs:
+                _refuse_unswitchable_experts(part)
 
 
 def _refuse_unswitchable_experts(model: nn.Module) -> None:

@@ -173,13 +173,14 @@ def _as_bool(routing_map: Tensor) -> Tensor:
     if routing_map.dtype == torch.bool:
         return routing_map
     mask = routing_map != 0
-    if routing_map.is_floating_point():
-        return mask
+    is_mask = (routing_map == mask).all()
+    if routing_map.is_floating_point():  # dense weights serve as a mask, but ids do not
+        is_mask = is_mask | (routing_map != routing_map.round()).any()
     message = (
         "routing_map: has values other than 0 and 1, so it is no mask; "
         "ids need moe_permute with map_type='index'"
     )
-    checked: Tensor = _checked(mask, (routing_map == mask).all(), message)
+    checked: Tensor = _checked(mask, is_mask, message)
     return checked
 
 
