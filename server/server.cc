@@ -31,12 +31,6 @@ bool IsBeyondLoopback(const std::string& address) {
   return !address.starts_with(kUnixScheme) && !IsLoopback(address);
 }
 
-// A client asks DNS for new replicas only when a connection ends. Local clients have none to find.
-std::chrono::seconds ConnectionAge(const ServerOptions& options) {
-  return options.connection_age.value_or(
-      std::chrono::minutes(std::ranges::any_of(options.listen, IsBeyondLoopback) ? 5 : 0));
-}
-
 class GrpcServer final : public Server {
  public:
   GrpcServer(ServerOptions options, Log log)
@@ -139,6 +133,12 @@ class GrpcServer final : public Server {
 };
 
 }  // namespace
+
+// A client asks DNS for new replicas only when a connection ends. Local clients have none to find.
+std::chrono::seconds ConnectionAge(const ServerOptions& options) {
+  return options.connection_age.value_or(
+      std::chrono::minutes(std::ranges::any_of(options.listen, IsBeyondLoopback) ? 5 : 0));
+}
 
 absl::Status CheckAddresses(const ServerOptions& options) {
   for (const std::string& address : options.listen) {

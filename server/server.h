@@ -33,6 +33,8 @@ struct ServerOptions {
   std::optional<std::chrono::seconds> connection_age;
 };
 
+std::chrono::seconds ConnectionAge(const ServerOptions& options);
+
 // Refuses an address that is malformed, or open to other hosts without protection.
 absl::Status CheckAddresses(const ServerOptions& options);
 

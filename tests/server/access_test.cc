@@ -144,7 +144,7 @@ TEST_F(Access, AFileThatCannotProtectStopsTheServerAndIsNamed) {
       {{"--tls-cert=" + cert_, "--tls-key=" + other_key}, "--tls-key: " + other_key},
       {{"--tls-cert=" + cert_, "--tls-key=" + key_, "--tls-client-ca=" + empty},
        "--tls-client-ca: " + empty},
-      {{"--token-file="}, "--token-file: is empty"},
+      {{"--token-file="}, "--token-file needs a value"},
       {{"--token-file=" + empty}, "--token-file: " + empty},
       {{"--token-file=" + cert_}, "--token-file: " + cert_},
       {{"--token-file=" + folder_.Path("missing")}, "--token-file: " + folder_.Path("missing")}};

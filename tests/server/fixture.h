@@ -10,6 +10,7 @@
 #include "moed/tests/server/moed_program.h"
 #include "moed/tests/server/op_case.h"
 #include "moed/tests/support/folder.h"
+#include "moed/tests/support/text.h"
 #include "moed/v1/info.pb.h"
 
 // Runs a ServerTest suite on each of the devices, whose names end the tests' names.

@@ -152,8 +152,8 @@ TEST(StartUp, ABadCheckpointOrChoiceOfLayersIsNamed) {
   const std::vector<std::pair<Words, std::string>> cases = {
       {{ModelFlag(broken)}, shard},
       {{ModelFlag(folder.Path("absent"))}, folder.Path("absent")},
-      {{"--model="}, "--model: is empty"},
-      {{"--layers=0-1"}, "--layers: needs --model"},
+      {{"--model="}, "--model needs a value"},
+      {{"--layers=0-1"}, "--layers requires --model"},
       {{deepseek, "--layers=0"},
        "--layers: leaves nothing to serve, since the MoE layers of this deepseek_v3 checkpoint"},
       {{deepseek, "--layers=2-1"}, "--layers: is 2-1"},

@@ -101,6 +101,11 @@ TEST(Program, AGpuThatIsThereButCannotRunTheKernelsIsAnError) {
                     absl::StatusCode::kFailedPrecondition, "--device=auto: an old driver"));
 }
 
+TEST(Program, RetiresConnectionsOnlyIfOtherHostsCanMakeThem) {
+  EXPECT_EQ(server::ConnectionAge({.listen = {"127.0.0.1:1", "unix:/a"}}).count(), 0);
+  EXPECT_EQ(server::ConnectionAge({.listen = {"unix:/a", "0.0.0.0:1"}}).count(), 300);
+}
+
 TEST(Program, ASocketsPathNeedsNoScheme) {
   EXPECT_EQ(server::ParseFlags(Words{"--listen=/a:1,./b,c.sock,unix:/d,node:1,[::1]:1"})
                 .value()

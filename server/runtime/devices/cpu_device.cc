@@ -1,4 +1,5 @@
 // The CPU as a device. Its streams finish each piece of work before they return.
+#include <glob.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -134,9 +135,20 @@ absl::Status RunOnHost(const Work& work, ThreadPool* threads, StatusWord& status
 
 std::unique_ptr<Device> OpenCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
 
+bool HasDeviceFile() {
+  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return false;
+  glob_t found{};
+  const bool any = glob("/dev/nvidia[0-9]*", 0, nullptr, &found) == 0;
+  globfree(&found);
+  return any;
+}
+
 #if !MOED_WITH_CUDA
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int /*index*/) {
-  return absl::NotFoundError("no GPU: this build has no CUDA support");
+  if (!HasDeviceFile()) return absl::NotFoundError("no GPU: this build has no CUDA support");
+  return absl::FailedPreconditionError(
+      "there is a GPU in /dev, but this build has no CUDA support");
 }
 #endif
 

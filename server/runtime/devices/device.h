@@ -102,6 +102,9 @@ std::unique_ptr<Device> OpenCpuDevice(int threads);
 // Does the work with the CPU kernels, and sets `status_word`. `threads` may be null.
 absl::Status RunOnHost(const Work& work, ThreadPool* threads, StatusWord& status_word);
 
+// Whether the process has been given a GPU, whatever CUDA makes of it.
+bool HasDeviceFile();
+
 // NOT_FOUND when there is no such GPU. Any other error is that of one which cannot be used.
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index);
 

@@ -2,7 +2,6 @@
 #include "moed/server/runtime/devices/device.h"
 
 #include <cuda.h>
-#include <glob.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -174,16 +173,6 @@ class CudaDevice final : public Device {
   const OwnedStream zeroing_;
   DeviceInfo info_;
 };
-
-// Whether the process has been given a GPU, whatever CUDA makes of it.
-bool HasDeviceFile() {
-  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return false;
-  glob_t found{};
-  const bool any = glob("/dev/nvidia[0-9]*", 0, nullptr, &found) == 0;
-  globfree(&found);
-  return any;
-}
 
 absl::Status CheckPresent(int index) {
   int driver_version = 0;
