@@ -51,9 +51,11 @@ inline size_t EditDistance(const std::string& from, const std::string& to) {
 
 // The end of an error message, which suggests the closest name if a typo could explain `given`.
 inline std::string Advice(const std::string& given, const std::vector<std::string>& names) {
-  const auto distance = [&](const std::string& name) { return EditDistance(given, name); };
+  const auto distance = [&](const std::string& name) {
+    return name.starts_with(given) ? 1 : EditDistance(given, name);
+  };
   const std::string& closest = *std::ranges::min_element(names, {}, distance);
-  const bool is_close = distance(closest) <= given.size() / 3 || closest.starts_with(given);
+  const bool is_close = distance(closest) <= given.size() / 3;
   return is_close ? absl::StrCat("; did you mean ", closest, "?") : "; see --help";
 }
 

@@ -23,7 +23,7 @@ enum class Place : uint8_t {
   kInline,
   kBuffers,
   kShared,
-  kHost,  // in ordinary memory, from which the client picks the way
+  kHost,  // in ordinary memory, from which the client chooses the transport
   kHostWithRows,
 };
 

@@ -110,8 +110,10 @@ bool TryCounted(Pass pass, int segments, CudaQueue& queue) {
     if (!counted.run_counts || !counted.skip_padding || counted.rows % 4 != 0 ||
         !Matches<Preset>(pass))
       return false;
-    const int64_t blocks = std::min<int64_t>(CeilDiv(int64_t{counted.rows} * segments, 8),
-                                             4 * DeviceAttribute(cudaDevAttrMultiProcessorCount));
+    // A device that cannot be asked must still get a launch, which then reports it.
+    const int most_blocks = std::max(4 * DeviceAttribute(cudaDevAttrMultiProcessorCount), 1);
+    const int64_t blocks =
+        std::min<int64_t>(CeilDiv(int64_t{counted.rows} * segments, 8), most_blocks);
     Launch(queue, QuantizeCountedKernel<T, Preset>, {blocks, 8 * kWarpSize}, pass, counted,
            counted.rows / counted.run_rows, Divisor(segments));
   }

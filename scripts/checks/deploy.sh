@@ -27,6 +27,10 @@ refused device helm template $chart --set device=gpu
 expect "the chart's appVersion" "$(build/moed --version | grep -oP '[\d.]+$')" \
   "$(helm show chart $chart | grep -oP '^appVersion: \K.*')"
 
+say "The image's driver"
+expect "the CUDA that the image requires" "$(grep -oP '^ARG CUDA_IMAGE=.*cuda:\K\d+\.\d+' Dockerfile)" \
+  "$(grep -oP '^ARG REQUIRE_CUDA="cuda>=\K[\d.]+' Dockerfile)"
+
 say "The compose file"
 docker-compose -f deploy/compose.yaml --profile '*' config >"$scratch/compose.yaml"
 grep -oP '^ +source: \K/.*' "$scratch/compose.yaml" | xargs -d '\n' ls >/dev/null

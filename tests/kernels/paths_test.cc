@@ -201,7 +201,7 @@ class Paths {
     };
     enum Scales : uint8_t { kGiven, kOfGroups, kOfRows };
     const auto pass = [](Scales scales, bool permutes, bool unaligned, bool activates = false) {
-      return absl::StrCat("CommonPass<(Scope)", int{scales}, permutes ? ", true" : ", false",
+      return absl::StrCat("CommonPass<(GroupScope)", int{scales}, permutes ? ", true" : ", false",
                           unaligned ? ", true" : ", false", ", (Activation)", activates, ">");
     };
     const auto unmasked = [](const std::string& preset) { return "Unmasked<" + preset + ">"; };
@@ -228,9 +228,20 @@ class Paths {
     const RowOptions masked = {.quantization = QuantizationOptions{
                                    .scale_layout = ScaleLayout::kTransposed, .rows_per_expert = 4}};
     add(Permuting(dtype, 3, 8, 256, fp8), kFewRows, unmasked(pass(kOfGroups, true, false)));
-    add(Permuting(dtype, 3, 8, 256, masked), kFewRows, pass(kOfGroups, true, false));
+    Case<Permute> to_capacity = Permuting(dtype, 3, 8, 256, masked);
+    to_capacity.options.layout = {.num_experts = 64, .expert_capacity = 4, .pad_to_capacity = true};
+    add(to_capacity, kFewRows, pass(kOfGroups, true, false));
     add(Permuting(dtype, 3, 9, 256, fp8), kManyRows, pass(kOfGroups, true, false));
     add(Permuting(dtype, 3, 8, 250, fp8), kManyRows, pass(kOfGroups, true, true));
+
+    if (dtype == DType::kF32) return;
+    for (const Activation activation : {Activation::kNone, Activation::kSiluMul}) {
+      Case<Quantize> counted = Quantizing(dtype, 256, {.activation = activation});
+      counted.options.skip_padding = true;
+      counted.in["counts"] = HostTensor::Of(DType::kI32, {2}, {2, 2});
+      Takes(counted, "QuantizeCountedKernel<", type.name, ", ",
+            pass(kOfGroups, false, false, activation != Activation::kNone), ">");
+    }
   }
 
   Random random_{1};

@@ -1,12 +1,15 @@
 """Models from load_remote answer as those of plain transformers do."""
 
 import copy
+import subprocess
+import sys
 
 import huggingface_hub
 import pytest
 import torch
 import transformers
 from layer_cases import model_of, relative_error
+from served import PROGRAM
 from small_models import MODELS, SMALL, small_model
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -197,3 +200,11 @@ def test_granite(serve_model):
         in_f32 = plain(tokens).logits
     assert in_f32.dtype == torch.float32
     assert relative_error(ours, in_f32) <= relative_error(in_bf16, in_f32)
+
+
+def test_the_demo_generates_the_same_tokens_both_ways(repository):
+    command = [sys.executable, repository / "scripts/demo_model.py", f"--server={PROGRAM}"]
+    command += [f"--model={model_of('granite')}", "--dtype=float32", "--tokens=4"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    remote, plain = (line for line in printed.splitlines() if line.startswith("token ids"))
+    assert remote == plain
