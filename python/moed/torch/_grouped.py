@@ -52,7 +52,7 @@ class _TiledProduct(torch.autograd.Function):
             # A GEMM adds up an expert's tiles in F32 and in a fixed order, unlike index_add.
             owners = torch.arange(len(matrices), device=grad.device)[:, None] == tile_experts
             per_tile = torch.bmm(tiles.mT, grad).flatten(1)
-            # In that GEMM, 0 times one tile's infinity would spoil all experts and not only its own.
+            # In that GEMM, 0 times one tile's infinity would spoil every other expert too.
             spoiled = (owners & ~per_tile.isfinite().all(1)).any(1, keepdim=True)
             sums = owners.to(grad.dtype) @ per_tile.nan_to_num_(0, 0, 0)
             grad_matrices = sums.masked_fill_(spoiled, torch.nan).view(matrices.shape)
