@@ -30,7 +30,8 @@ class Stream::State {
   absl::Status Send(const Message& request, const CallOptions& options, Message* response) {
     const transport::Method* method = transport::FindExchangeMethod(request);
     if (method == nullptr) {
-      return absl::InvalidArgumentError("a stream cannot carry " + request.GetTypeName());
+      return absl::InvalidArgumentError(
+          absl::StrCat("a stream cannot carry ", request.GetTypeName()));
     }
     if (response != nullptr && method->response != response->GetDescriptor()) {
       return absl::InvalidArgumentError(

@@ -107,7 +107,7 @@ bool TryCounted(Pass pass, int segments, CudaQueue& queue) {
     pass.stage.map.run_counts = {};
     pass.stage.map.sparse = false;
     // Rows that round the scales' pitch up would need zeros.
-    if (!counted.run_counts || !counted.skip_padding || counted.rows % 4 != 0 ||
+    if (counted.run_rows == 0 || !counted.skip_padding || counted.rows % 4 != 0 ||
         !Matches<Preset>(pass))
       return false;
     // A device that cannot be asked must still get a launch, which then reports it.

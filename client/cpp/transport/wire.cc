@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <tuple>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -164,7 +165,7 @@ absl::StatusOr<grpc::ByteBuffer> Encode(const Message& message,
   }
   slices.front() = grpc::Slice(preamble.size() + own_size);
   auto* const start = const_cast<uint8_t*>(slices.front().begin());
-  message.SerializeWithCachedSizesToArray(std::ranges::copy(preamble, start).out);
+  std::ignore = message.SerializeWithCachedSizesToArray(std::ranges::copy(preamble, start).out);
   return grpc::ByteBuffer(slices.data(), slices.size());
 }
 

@@ -55,13 +55,13 @@ class TileMultiplier {
   }
 
   __device__ __forceinline__ void Release() {
+    __syncwarp();  // one lane arrives for the reads of all
     if (held_slot_ >= 0 && Lane() == 0) ring_.empty[held_slot_].Arrive();
     held_slot_ = -1;
   }
 
   __device__ __forceinline__ void Drain() {
     AwaitMultiplies<0>();
-    __syncwarp();
     Release();
   }
 
