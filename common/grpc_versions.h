@@ -27,8 +27,8 @@ namespace moed::grpc_versions {
 
 using LogWriter = void (*)(const char* library, const std::string& text);
 
-// Makes gRPC obey the size of our read buffers. It may set a variable of the environment, so it
-// must come before any thread is started and before gRPC is used.
+// Turns off the experiment of gRPC's that the server cannot work with. It sets a variable of the
+// environment, so it must come before any thread is started and before gRPC is used.
 inline void ChooseExperiments();
 
 // Sends gRPC's and protobuf's own messages to `write`, for the rest of the process.
@@ -42,13 +42,9 @@ class CoreCredentials;
 
 #if GOOGLE_PROTOBUF_VERSION < 4000000
 
-// With this experiment, gRPC sets aside up to twice a connection's longest read.
-inline void ChooseExperiments() {
-  constexpr char kVariable[] = "GRPC_EXPERIMENTS";
-  const char* const given = std::getenv(kVariable);
-  const std::string chosen = absl::StrCat("-tcp_read_chunks,", given == nullptr ? "" : given);
-  setenv(kVariable, chosen.c_str(), /*overwrite=*/1);
-}
+// With it, gRPC sets aside up to twice a connection's longest read.
+constexpr char kUnwantedExperiment[] = "tcp_read_chunks";
+constexpr bool kChecksSizeBeforeArrival = false;  // of a message
 
 inline void RedirectLogs(LogWriter write) {
   static const LogWriter kWrite = write;
@@ -79,7 +75,9 @@ class CoreCredentials : public grpc::ServerCredentials {
 
 #else
 
-inline void ChooseExperiments() {}
+// With it, a call's peer no longer says which Unix socket it came on, and so who the caller is.
+constexpr char kUnwantedExperiment[] = "event_engine_for_all_other_endpoints";
+constexpr bool kChecksSizeBeforeArrival = true;
 
 // Both libraries log through abseil, which also writes to standard error until it is told not to.
 inline void RedirectLogs(LogWriter write) {
@@ -104,5 +102,13 @@ class CoreCredentials : public grpc::ServerCredentials {
 };
 
 #endif
+
+inline void ChooseExperiments() {
+  constexpr char kVariable[] = "GRPC_EXPERIMENTS";
+  const char* const given = std::getenv(kVariable);
+  const std::string chosen =
+      absl::StrCat("-", kUnwantedExperiment, ",", given == nullptr ? "" : given);
+  setenv(kVariable, chosen.c_str(), /*overwrite=*/1);
+}
 
 }  // namespace moed::grpc_versions

@@ -92,12 +92,14 @@ class GrpcServer final : public Server {
     server_ = builder->BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC did not start");
     MOED_RETURN_IF_ERROR(service_->Start(*server_));
-    const auto adopt_tcp = [acceptor](int connection) {
-      Acceptor::NewConnectionParameters parameters{.fd = connection};
+    const auto adopt_tcp = [acceptor](int listening_socket, int connection) {
+      Acceptor::NewConnectionParameters parameters{.listener_fd = listening_socket,
+                                                   .fd = connection};
       acceptor->HandleNewConnection(&parameters);
     };
-    listener_->Start(connections, adopt_tcp,
-                     std::bind_front(grpc::AddInsecureChannelFromFd, server_.get()));
+    listener_->Start(connections, adopt_tcp, [this](int /*listening_socket*/, int connection) {
+      grpc::AddInsecureChannelFromFd(server_.get(), connection);
+    });
     return absl::OkStatus();
   }
 

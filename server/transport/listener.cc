@@ -21,7 +21,7 @@ void AcceptOne(int socket, Connections& connections, const Listener::Adopt& adop
     // to close the connection that was cut.
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   } else if (connections.Admit(connection)) {
-    adopt(connection);
+    adopt(socket, connection);
   } else {
     close(connection);
   }

@@ -18,7 +18,7 @@ namespace moed::server {
 // limit on connections, and cannot say who has connected to a Unix socket.
 class Listener {
  public:
-  using Adopt = std::function<void(int connection)>;
+  using Adopt = std::function<void(int listening_socket, int connection)>;
 
   // Each address is HOST:PORT or unix:PATH.
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const std::vector<std::string>& addresses);

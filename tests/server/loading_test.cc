@@ -88,9 +88,9 @@ TEST(StartUp, ItLogsTheLoadingAndThenServes) {
 }
 
 TEST(StartUp, ATerminalGetsABar) {
-  // script gives it a terminal, which hangs up when script is killed.
-  const std::string command = "exec '" + ProgramPath("moed") + "' --device=cpu " + kAnyPort + " '" +
-                              ModelFlag(kQwen.model()) + "'";
+  // script gives it a terminal. The server outlives a hang-up, so setpriv ends it with script.
+  const std::string command = "exec setpriv --pdeathsig KILL '" + ProgramPath("moed") +
+                              "' --device=cpu " + kAnyPort + " '" + ModelFlag(kQwen.model()) + "'";
   const Process terminal({"script", "--quiet", "--command", command, "/dev/null"});
   ASSERT_TRUE(Eventually([&] { return absl::StrContains(terminal.out(), "loaded layers"); }));
   EXPECT_THAT(terminal.out(), testing::ContainsRegex("\\[[#.]{30}\\] [0-9]+% of 0.6 MB"));

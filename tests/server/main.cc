@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "moed/common/grpc_versions.h"
 #include "moed/server/program.h"
 #include "moed/tests/server/fake_device.h"
 #include "moed/tests/server/moed_program.h"
@@ -40,6 +41,7 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::string(argv[1]) == moed::test::kOnFakeDevice) {
     return moed::server::RunProgram({argv + 2, argv + argc}, moed::test::OpenBreakableDevice);
   }
+  moed::grpc_versions::ChooseExperiments();
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();
 }

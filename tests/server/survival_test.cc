@@ -5,6 +5,7 @@
 #include <list>
 #include <thread>
 
+#include "moed/common/grpc_versions.h"
 #include "moed/server/rpc/handlers.h"
 #include "moed/server/runtime/runtime.h"
 #include "moed/server/transport/connections.h"
@@ -129,7 +130,9 @@ TEST(Shortages, AnUploadThatTheHostCannotHoldFailsAlone) {
   SetLimit(moed, RLIMIT_AS, pages * sysconf(_SC_PAGESIZE) + (200 << 20));
   EXPECT_EQ(client.CallRaw("/moed.v1.Moe/Quantize", std::string(500 << 20, 0)).status().code(),
             StatusCode::kResourceExhausted);
-  EXPECT_OK(SendAndCheck(Connection(moed.Address()), RouteCase(1, 1)));
+  // Current gRPC takes no new connection until it has seen the memory come back.
+  EXPECT_TRUE(
+      Eventually([&] { return SendAndCheck(Connection(moed.Address()), RouteCase(1, 1)).ok(); }));
 }
 
 TEST(Shortages, ArrivingUploadsGetLittleMoreThanTheHostLimit) {
@@ -139,6 +142,7 @@ TEST(Shortages, ArrivingUploadsGetLittleMoreThanTheHostLimit) {
 }
 
 TEST(Shortages, ALargeMessageForHealthIsRefusedWhileItArrives) {
+  if (grpc_versions::kChecksSizeBeforeArrival) GTEST_SKIP() << "this gRPC would refuse it first";
   // If all of it arrived, gRPC would refuse it with words of its own.
   Moed moed({"--device=cpu", kAnyPort, "--max-message-bytes=1MiB"});
   EXPECT_TRUE(Fails(Connection(moed.Address())
