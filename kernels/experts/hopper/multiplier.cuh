@@ -166,9 +166,13 @@ __device__ __forceinline__ void MultiplyTiles(const Call& call, const uint8_t* s
   Cursor cursor;
   while (true) {
     ring.full[cursor.slot].Await(cursor.parity);
-    PairTile tile = ring.tiles[cursor.slot];
-    // The shuffle tells the compiler that a warp does not diverge on it.
-    tile.rows = FromLane(tile.rows, 0);
+    // Only the lane that will free the stage reads its tile. The shuffles also tell the compiler
+    // that a warp does not diverge on it.
+    PairTile tile;
+    if (Lane() == 0) tile = ring.tiles[cursor.slot];
+    for (int* field : {&tile.expert, &tile.first_row, &tile.rows, &tile.first_pair}) {
+      *field = FromLane(*field, 0);
+    }
     if (tile.rows == 0) return;
     const SumWriter<Shape> writer(call.stage, tile);
     Sums<Shape> sums;
