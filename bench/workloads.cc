@@ -82,7 +82,7 @@ Timing TimeAlignedPlan(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                               {.ids = batch.routed.ids});
 }
 
-constexpr int64_t kGateAndUp = 2 * 2048;
+constexpr int64_t kGateAndUp = int64_t{2} * 2048;
 
 // The step between an expert's two GEMMs, on a row for each choice.
 Timing TimeSiluQuantize(Stopwatch& stopwatch, Batch& batch, const Case& spec) {

@@ -65,8 +65,9 @@ class Scenario : public testing::TestWithParam<std::string> {
       names[absl::StrCat("{tcp", i, "}")] = tcp;
       names[absl::StrCat("{port", i, "}")] = tcp.substr(tcp.find(':') + 1);
     }
-    client_.emplace(absl::StrReplaceAll(scenario.at("address").get<std::string>(), names), options);
-    stream_.emplace(*client_);
+    client_ = std::make_unique<Client>(
+        absl::StrReplaceAll(scenario.at("address").get<std::string>(), names), options);
+    stream_ = std::make_unique<Stream>(*client_);
   }
 
   void TearDown() override {
@@ -233,8 +234,8 @@ class Scenario : public testing::TestWithParam<std::string> {
 
   Scratch scratch_;
   std::vector<std::unique_ptr<ServerProcess>> servers_;
-  std::optional<Client> client_;
-  std::optional<Stream> stream_;
+  std::unique_ptr<Client> client_;
+  std::unique_ptr<Stream> stream_;
   std::list<Buffer> buffers_;
 };
 

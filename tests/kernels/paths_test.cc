@@ -2,6 +2,7 @@
 // each call is compared with the reference, so a new variant needs a line here.
 #include <algorithm>
 
+#include "moed/tests/kernels/harness/expert_cases.h"
 #include "moed/tests/kernels/harness/fixture.h"
 #include "moed/tests/kernels/harness/launches.h"
 
@@ -275,6 +276,38 @@ TEST(Paths, EachVariantOfAKernelHasACall) {
 
 TEST_P(PathsTest, EachCallMatchesTheReference) {
   for (const Path& path : Paths::All()) EXPECT_TRUE(Ok(path.verify(device()))) << path.kernel;
+}
+
+// Their choice depends on the GPU. The numbers are a tile's most rows, and its slabs of weights.
+TEST_P(PathsTest, ExpertsTakeEachOfHoppersKernels) {
+  if (GetParam() != DeviceKind::kCuda || !HasHopperGpu()) GTEST_SKIP() << "skipped: no Hopper GPU";
+  constexpr LayerSizes kFew = {16, 8, 64, 128, 128};
+  constexpr LayerSizes kSome = {256, 8, 32, 128, 192};
+  constexpr LayerSizes kMany = {512, 8, 32, 128, 256};
+  Random random(2);
+  std::set<std::string> untaken = AllKernels();
+  const auto takes = [&](DType format, const LayerSizes& sizes, const std::string& shape,
+                         const ExpertOptions& options = {}) {
+    const Case<Experts> call = MakeExperts(random, format, DType::kBF16, sizes, options);
+    const std::string kernel = "hopper::ProjectKernel<hopper::TileShape<" + shape + ">>";
+    const std::vector<std::string> launched = LaunchRecorder::KernelsOf(call);
+    EXPECT_GT(std::ranges::count(launched, kernel), 0) << testing::PrintToString(launched);
+    untaken.erase(kernel);
+    return call;
+  };
+  EXPECT_TRUE(Matches(takes(DType::kBF16, kFew, "Bf16Weights, 32, 1")));
+  EXPECT_TRUE(Matches(takes(DType::kBF16, kSome, "Bf16Weights, 192, 1")));
+  EXPECT_TRUE(Matches(takes(DType::kBF16, kMany, "Bf16Weights, 192, 2")));
+  EXPECT_TRUE(Matches(
+      takes(DType::kBF16, kFew, "hopper::TransposedBf16Weights, 192, 1", {.transposed = true})));
+  EXPECT_TRUE(Matches(takes(DType::kF8E4M3, kFew, "Fp8Weights, 32, 1")));
+  EXPECT_TRUE(Matches(takes(DType::kF8E4M3, kSome, "Fp8Weights, 128, 1")));
+  EXPECT_TRUE(Matches(takes(DType::kU8, kFew, "Mxfp4Weights, 32, 1")));
+  EXPECT_TRUE(Matches(takes(DType::kU8, kSome, "Mxfp4Weights, 160, 1")));
+  // This one has a tolerance of its own, which ExpertsTest checks.
+  takes(DType::kF8E4M3, kMany, "hopper::Fp8WeightsAndInputs, 192, 1");
+  for (const std::string& name : untaken)
+    EXPECT_FALSE(name.starts_with("hopper::ProjectKernel")) << name;
 }
 
 }  // namespace

@@ -228,6 +228,7 @@ Answer Compute(const Forward::Options& options, const Forward::Inputs& inputs) {
   }
   if (layer.shared.down.values && !options.routed_only) {
     std::vector<LayerSums::Use> uses;
+    uses.reserve(inputs.x.shape[0]);
     for (int64_t token = 0; token < inputs.x.shape[0]; ++token) {
       uses.push_back(
           {token, layer.shared_gate ? Sigmoid(GateDot(layer.shared_gate, 0, inputs.x, token)) : 1});

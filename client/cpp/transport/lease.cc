@@ -67,10 +67,10 @@ absl::StatusOr<Response> CallOrUndo(Endpoint& endpoint, const Request& request,
     }
   });
   std::unique_lock lock(handover->mutex);
-  if (handover->answered.wait_until(lock, terms.stop, absl::ToChronoTime(terms.deadline),
-                                    [&] { return handover->answer.has_value(); })) {
-    return *std::move(handover->answer);
-  }
+  auto& answer = handover->answer;
+  handover->answered.wait_until(lock, terms.stop, absl::ToChronoTime(terms.deadline),
+                                [&] { return answer.has_value(); });
+  if (answer.has_value()) return *std::move(answer);
   handover->abandoned = true;
   return terms.stop.stop_requested() ? absl::CancelledError("the call was cancelled")
                                      : endpoint.TimedOut(terms);

@@ -20,7 +20,7 @@ struct Method {
   const google::protobuf::Descriptor* response = nullptr;
   int exchange_field = 0;  // of ExchangeRequest and ExchangeResponse; 0 for none
   bool is_op = false;
-  std::vector<const FieldDescriptor*> id_fields = {};  // the request's tensors of experts' ids
+  std::vector<const FieldDescriptor*> id_fields;  // the request's tensors of experts' ids
 };
 
 // The unary method that takes this request, or null.

@@ -162,7 +162,7 @@ class Multiplier {
  public:
   explicit Multiplier(const TokenTiles& tokens)
       : tokens_(tokens),
-        passes_(CeilDiv(tokens.columns(), 2 * kTileColumns)),
+        passes_(CeilDiv(tokens.columns(), int64_t{2} * kTileColumns)),
         chunks_(CeilDiv(tokens.steps(), kChunkSteps)),
         decoded_(int64_t{passes_ == 1 ? 2 : chunks_} * kChunkSteps * kStepBytes) {}
 

@@ -79,6 +79,7 @@ struct Multiply;
   }
 // clang-format on
 
+// NOLINTBEGIN(bugprone-branch-clone): the check cannot tell one asm statement from another.
 MOED_MULTIPLY(16, 8, 9, 10, 11, 12);
 MOED_MULTIPLY(32, 16, 17, 18, 19, 20);
 MOED_MULTIPLY(48, 24, 25, 26, 27, 28);
@@ -91,6 +92,7 @@ MOED_MULTIPLY(144, 72, 73, 74, 75, 76);
 MOED_MULTIPLY(160, 80, 81, 82, 83, 84);
 MOED_MULTIPLY(176, 88, 89, 90, 91, 92);
 MOED_MULTIPLY(192, 96, 97, 98, 99, 100);
+// NOLINTEND(bugprone-branch-clone)
 
 __device__ __forceinline__ void BeginMultiplies() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -132,4 +132,12 @@ Device* FindDevice(DeviceKind kind) {
   return nullptr;
 }
 
+bool HasHopperGpu() {
+  int major = 0;
+#if MOED_WITH_CUDA
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+#endif
+  return major == 9;
+}
+
 }  // namespace moed::test

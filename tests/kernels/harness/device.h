@@ -33,4 +33,6 @@ class Device {
 // Null when the build or the machine has no such device.
 Device* FindDevice(DeviceKind kind);
 
+bool HasHopperGpu();
+
 }  // namespace moed::test
