@@ -1,4 +1,4 @@
-"""Generates text with a model's experts on a moed server, and then in plain transformers.
+"""Generates text with a model's experts on a moed server, and in plain transformers.
 
 `scripts/demo --model=...` runs this. Alone it needs the moed package, PyTorch, transformers and
 the server's program; given a folder, it needs no network. Other arguments go to the server.
@@ -6,6 +6,7 @@ the server's program; given a folder, it needs no network. Other arguments go to
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
@@ -22,7 +23,7 @@ from typing import Any
 import moed
 from moed.client import UnavailableError
 
-RUNS = 3
+RUNS = 5
 
 
 @dataclass
@@ -49,19 +50,23 @@ class Clock:
         return (len(self.times) - 1) / (self.times[-1] - self.times[0])
 
 
-def generate(flags: argparse.Namespace, device: str, address: str | None) -> Generated:
-    import torch
+@functools.cache
+def load(folder: str, dtype: str, device: str, address: str | None) -> Any:
     import transformers
 
     import moed.torch
 
     transformers.logging.disable_progress_bar()
     if address is None:
-        model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=flags.dtype)
-    else:
-        model = moed.torch.load_remote(flags.model, address, dtype=flags.dtype)
-    model.to(device)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    return moed.torch.load_remote(folder, address, dtype=dtype).to(device)
 
+
+def generate(flags: argparse.Namespace, device: str, address: str | None) -> Generated:
+    import torch
+    import transformers
+
+    model = load(flags.model, flags.dtype, device, address)
     tokenizer = None
     if Path(flags.model, "tokenizer.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -69,30 +74,40 @@ def generate(flags: argparse.Namespace, device: str, address: str | None) -> Gen
         )
     ids = tokenizer(flags.prompt).input_ids if tokenizer else [*range(3, 12)]
     prompt = torch.tensor([ids], device=device)
-    speeds = []
-    for count in (2, *[flags.tokens] * RUNS):
-        clock = Clock()
-        tokens = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            min_new_tokens=count,
-            max_new_tokens=count,
-            do_sample=False,
-            streamer=clock,
-        )[0].tolist()
-        speeds.append(clock.tokens_per_second())
+    clock = Clock()
+    tokens = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=flags.tokens,
+        max_new_tokens=flags.tokens,
+        do_sample=False,
+        streamer=clock,
+    )[0].tolist()
     return Generated(
         text=tokenizer.decode(tokens) if tokenizer else f"token ids {tokens}",
-        tokens_per_second=statistics.median(speeds[1:]),  # the first run warms up
+        tokens_per_second=clock.tokens_per_second(),
         weight_bytes=sum(tensor.nbytes for tensor in model.parameters()),
     )
 
 
-def generate_in_new_process(*arguments: Any) -> Generated:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        generated = process.submit(generate, *arguments).result()
-    print(generated.text)
-    return generated
+def compare(flags: argparse.Namespace, info: dict[str, Any], address: str) -> None:
+    """Each way has its own process. They take turns, so that a busy machine slows them alike."""
+    spawn = multiprocessing.get_context("spawn")
+    device = info["device"]["name"]
+    with ProcessPoolExecutor(1, spawn) as remote, ProcessPoolExecutor(1, spawn) as plain:
+        ways = {
+            "through moed": lambda: remote.submit(generate, flags, device, address).result(),
+            "plain transformers": lambda: plain.submit(generate, flags, device, None).result(),
+        }
+        for name, way in ways.items():
+            say(f"Generating: {name}")
+            print(way().text)
+        say(f"{flags.tokens} tokens in {flags.dtype} on {info['device']['description']}")
+        runs = [{name: way() for name, way in ways.items()} for _ in range(RUNS)]
+    print(f"{'':20}{'tokens a second':>16}{'weights in the process':>25}")
+    for name in ways:
+        speed = statistics.median(run[name].tokens_per_second for run in runs)
+        print(f"{name:20}{speed:16.1f}{runs[0][name].weight_bytes / 1e6:22.0f} MB", flush=True)
 
 
 @contextlib.contextmanager
@@ -147,16 +162,7 @@ def main() -> None:
 
     say("Starting moed")
     with serving([flags.server, f"--model={flags.model}", *server_flags]) as (address, info):
-        device = info["device"]["name"]
-        say("Generating in a process that holds no expert weights")
-        remote = generate_in_new_process(flags, device, address)
-    say("Generating in plain transformers")
-    plain = generate_in_new_process(flags, device, None)
-
-    say(f"{flags.tokens} tokens in {flags.dtype} on {info['device']['description']}")
-    print(f"{'':20}{'tokens a second':>16}{'weights in the process':>25}")
-    for name, each in (("through moed", remote), ("plain transformers", plain)):
-        print(f"{name:20}{each.tokens_per_second:16.1f}{each.weight_bytes / 1e6:22.0f} MB")
+        compare(flags, info, address)
 
 
 if __name__ == "__main__":
