@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,7 +95,7 @@ def compare(flags: argparse.Namespace, info: dict[str, Any], address: str) -> No
     spawn = multiprocessing.get_context("spawn")
     device = info["device"]["name"]
     with ProcessPoolExecutor(1, spawn) as remote, ProcessPoolExecutor(1, spawn) as plain:
-        ways = {
+        ways: dict[str, Callable[[], Generated]] = {
             "through moed": lambda: remote.submit(generate, flags, device, address).result(),
             "plain transformers": lambda: plain.submit(generate, flags, device, None).result(),
         }

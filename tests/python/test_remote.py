@@ -1,8 +1,10 @@
 """Models from load_remote answer as those of plain transformers do."""
 
 import copy
+import gc
 import subprocess
 import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -208,3 +210,17 @@ def test_the_demo_generates_the_same_tokens_both_ways(repository):
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     remote, plain = (line for line in printed.splitlines() if line.startswith("token ids"))
     assert remote == plain
+
+
+def test_a_model_beside_a_cpu_server_keeps_an_idle_team_while_it_lives(serve_model):
+    def teams():
+        return {each for each in threading.enumerate() if each.name == "moed-idle-team"}
+
+    before = teams()
+    model = moed.torch.load_remote(model_of("granite"), serve_model(model_of("granite")).unix)
+    (team,) = teams() - before
+    assert team.is_alive()
+    del model
+    gc.collect()
+    team.join(30)
+    assert not team.is_alive()

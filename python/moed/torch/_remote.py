@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from moed import _native
+from moed.torch._openmp import let_threads_sleep
 from moed.torch._remote_blocks import Remote, RemoteBlock, ServedLayer, replace_blocks
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def load_remote(
     # A call that needs a gradient is refused, and this lets a plain call work outside `no_grad`.
     model.requires_grad_(False)
     _wait_until_loaded(client, set(layers))
+    if _shares_cpus_with_a_server(client):
+        let_threads_sleep(model)
     return loaded
 
 
@@ -107,6 +110,13 @@ def _served_layers(client: "Client", folder: Path) -> dict[int, ServedLayer]:
         index: ServedLayer(client, fingerprint, layer, most_bytes)
         for index, layer in described.items()
     }
+
+
+def _shares_cpus_with_a_server(client: "Client") -> bool:
+    from moed.client._addresses import stays_on_host
+
+    infos = client.get_infos().items()
+    return any(stays_on_host(at) and info["device"]["name"] == "cpu" for at, info in infos)
 
 
 def _wait_until_loaded(client: "Client", layers: set[int]) -> None:
