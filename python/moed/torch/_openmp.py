@@ -15,7 +15,7 @@ def let_threads_sleep(owner: object) -> None:
     the server. OMP_WAIT_POLICY is read only at start-up. But OpenMP also stops spinning while it
     has more threads than there are CPUs, so this gives it a second team, which never works.
     """
-    if not torch.backends.openmp.is_available():  
+    if not torch.backends.openmp.is_available():
         return
     openmp = ctypes.CDLL(torch._C.__file__)  # finds the copy that PyTorch has linked
     released = threading.Event()
