@@ -8,6 +8,8 @@
 #define MOED_TOP_K_CPU_INL_H_
 #endif
 
+#include <array>
+
 #include "moed/kernels/core/cpu/scratch.h"
 #include "moed/kernels/core/cpu/vectors-inl.h"
 #include "moed/kernels/core/host_device.h"
@@ -35,6 +37,29 @@ HWY_INLINE Ints LoadKeys(const int32_t* keys, int at, int count) {
   if (HWY_LIKELY(at + kLanes <= count)) return loaded;
   return hn::IfThenElse(hn::Lt(CountFrom(at), hn::Set(kInts, count)), loaded,
                         hn::Set(kInts, kNoKey));
+}
+
+// The numbers of the lanes that are set, in order, followed by any values.
+template <class Mask>
+HWY_INLINE Ints SetLanes(Mask mask) {
+  constexpr int kMostLanes = 8;
+  if constexpr (kLanes > kMostLanes) {
+    return hn::Compress(hn::Iota(kInts, 0), mask);
+  } else {
+    // Without AVX-512, Highway 1.0's Compress copies its table of 1 KB to the stack at every call.
+    static constexpr auto kLanesOfBits = [] {
+      std::array<std::array<uint8_t, kMostLanes>, 1 << kMostLanes> table{};
+      for (unsigned bits = 0; bits < table.size(); ++bits) {
+        for (int lane = 0, found = 0; lane < kMostLanes; ++lane) {
+          if ((bits >> lane & 1) != 0) table[bits][found++] = lane;
+        }
+      }
+      return table;
+    }();
+    std::array<uint8_t, 8> bits{};  // the least that Highway asks for
+    hn::StoreMaskBits(kInts, mask, bits.data());
+    return hn::PromoteTo(kInts, hn::LoadU(kBytes, kLanesOfBits[bits[0]].data()));
+  }
 }
 
 class TopK {
@@ -97,12 +122,12 @@ class TopK {
   int Gather(const int32_t* keys, int count, int32_t floor) const {
     const Ints below = hn::Set(kInts, floor - 1);
     int32_t* next = candidates_.data();
-    Ints positions = CountFrom(0);
+    Ints first = hn::Zero(kInts);
     for (int i = 0; i < count; i += kLanes) {
       const auto reached = hn::Gt(LoadKeys(keys, i, count), below);
-      hn::StoreU(hn::Compress(positions, reached), kInts, next);
+      hn::StoreU(hn::Add(first, SetLanes(reached)), kInts, next);
       next += hn::CountTrue(kInts, reached);
-      positions = hn::Add(positions, hn::Set(kInts, kLanes));
+      first = hn::Add(first, hn::Set(kInts, kLanes));
     }
     return static_cast<int>(next - candidates_.data());
   }
