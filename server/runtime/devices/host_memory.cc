@@ -32,6 +32,7 @@ constexpr auto kCgroupVersions = std::to_array<CgroupFiles>({
 uint64_t NumberNamed(const std::filesystem::path& path, std::string_view wanted) {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with(wanted)) continue;
     std::string name;
     uint64_t number = 0;
     if (std::istringstream(line) >> name >> number && name == wanted) return number;
