@@ -19,13 +19,16 @@ from moed.client._api import message_type
 @dataclass(frozen=True)
 class Dtype:
     name: str  # in both frameworks
-    api_name: str
+    api_number: int
     size: int
 
 
-_DTYPES = {name: Dtype(name, f"DTYPE_{api}", size) for name, api, size in _native.dtypes()}
 _API_VALUES = message_type("Tensor").DESCRIPTOR.fields_by_name["dtype"].enum_type.values_by_name
-BY_API_NUMBER = {_API_VALUES[dtype.api_name].number: dtype for dtype in _DTYPES.values()}
+_DTYPES = {
+    name: Dtype(name, _API_VALUES[f"DTYPE_{api}"].number, size)
+    for name, api, size in _native.dtypes()
+}
+BY_API_NUMBER = {dtype.api_number: dtype for dtype in _DTYPES.values()}
 
 _name_of = cache(dtype_name)  # NumPy takes microseconds to spell a dtype
 
@@ -46,13 +49,15 @@ def is_array(value: object) -> bool:
 
 
 def check_array(field: str, value: Any) -> None:
+    if type(value) is np.ndarray:
+        return
     if not is_array(value):
         raise TypeError(
             f"{field}: is a {type(value).__name__}; expected a NumPy array, a PyTorch tensor or a "
             "RemoteTensor"
         )
     if not is_torch(value):
-        if type(value) is not np.ndarray and np.ma.is_masked(value):
+        if np.ma.is_masked(value):
             raise ValueError(f"{field}: has masked elements, which moed would read; fill them")
         return
     torch = sys.modules["torch"]
@@ -110,6 +115,8 @@ def host_bytes(array: Any) -> Any:
 
 
 def to_bytes(array: Any) -> bytes:
+    if type(array) is np.ndarray:
+        return array.tobytes()
     if is_torch(array) and type(array) is sys.modules["torch"].Tensor:
         array = array if array.is_cpu else array.cpu()
         if address := address_of(array):
@@ -120,9 +127,11 @@ def to_bytes(array: Any) -> bytes:
 
 def from_bytes(data: bytes, dtype: Dtype, shape: Sequence[int], like: Any) -> Any:
     """A writable array of the kind of `like` and on its device."""
-    if not (data and is_torch(like)):
-        return from_host_bytes(np.frombuffer(data, np.uint8).copy(), dtype, shape, like)
+    if not is_torch(like):
+        return np.ndarray(shape, _framework_dtype(np.ndarray, dtype.name), bytearray(data))
     torch = sys.modules["torch"]
+    if not data:
+        return from_host_bytes(np.empty(0, np.uint8), dtype, shape, like)
     tensor = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype.name)).view(shape)
     return tensor if like.is_cpu else tensor.to(like.device)
 

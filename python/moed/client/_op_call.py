@@ -11,7 +11,7 @@ from moed._op_list import OPS
 from moed._options import GROUPS, Layout, check_router_inputs
 from moed._results import Result
 from moed.client import _arrays
-from moed.client._api import Message, message_type, new_request
+from moed.client._api import Message, message_type
 from moed.client._buffers import RemoteTensor
 from moed.client._ops import Op
 from moed.client._servers import check_message_bytes
@@ -21,6 +21,9 @@ from moed.client._servers import check_message_bytes
 _LOCAL_ONLY = ("unused_rows", "max_choices", "skip_padding", "needs")
 
 _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
+
+_EXCHANGE_REQUEST = message_type("ExchangeRequest")
+_TENSOR = message_type("Tensor")
 
 # Gives the place of an array that lies in a mapped buffer.
 Locate = Callable[[Any], RemoteTensor | None]
@@ -47,6 +50,15 @@ def _options_message(name: str, options: Any) -> Message:
     return message
 
 
+@lru_cache(maxsize=1024)
+def _tensor_header(name: str, dtype: Any, shape: tuple[int, ...]) -> bytes:
+    """A Tensor without its elements. Parsing one takes less time than setting its fields."""
+    if max(shape, default=0) >= 2**31:
+        raise ValueError(f"{name}: has shape {list(shape)}; expected sizes below 2^31")
+    header = _TENSOR(dtype=_arrays.find_dtype(name, dtype).api_number, shape=shape)
+    return bytes(header.SerializeToString())
+
+
 def _write_slice(place: RemoteTensor, message: Message) -> None:
     message.handle, message.offset, message.size = place.handle, place.offset, place.nbytes
 
@@ -69,7 +81,8 @@ class OpCall:
     def __init__(
         self, op: Op, arguments: Mapping[str, Any], load_counter: str | None, locate: Locate
     ) -> None:
-        self.request = new_request(op.method)
+        self._envelope = _EXCHANGE_REQUEST()
+        self.request = getattr(self._envelope, op.name)
         self._op = op
         self._places: list[RemoteTensor] = []  # they keep their buffers until the answer
         self._locate = locate
@@ -101,33 +114,39 @@ class OpCall:
         # A first attempt could still use a buffer after the second one's answer has handed it back.
         return not self._places and not getattr(self.request, "load_counter", "")
 
+    def for_stream(self) -> bytes:
+        self.request.SetInParent()
+        message: bytes = self._envelope.SerializeToString()
+        return message
+
     def result(self, response: Message) -> Result[Any]:
         outputs = {
             field.name: self._read_output(field.name, tensor)
             for field, tensor in response.ListFields()
-            if field.message_type is not None and field.message_type.name == "Tensor"
+            if type(tensor) is _TENSOR
         }
         result = self._op.result_type(**outputs)
         return result._without_weights() if self._weighed else result
 
     def _set(self, name: str, value: Any) -> None:
-        if name in GROUPS:
+        field = getattr(self.request, name)
+        if type(field) is _TENSOR:
+            self._write_input(name, value, field)
+        elif name in GROUPS:
             if not isinstance(value, GROUPS[name]):
                 expected = GROUPS[name].__name__
                 raise TypeError(f"{name}: is a {type(value).__name__}; expected a moed.{expected}")
-            getattr(self.request, name).CopyFrom(_options_message(name, value))
-            getattr(self.request, name).SetInParent()
+            field.CopyFrom(_options_message(name, value))
+            field.SetInParent()
         elif name == "want":
-            self.request.want.extend([value] if isinstance(value, str) else value)
+            field.extend([value] if isinstance(value, str) else value)
         elif name.endswith("_dtype"):
-            setattr(self.request, name, _arrays.find_dtype(name, value).api_name)
-        elif self.request.DESCRIPTOR.fields_by_name[name].message_type is None:
+            setattr(self.request, name, _arrays.find_dtype(name, value).api_number)
+        else:
             try:
                 setattr(self.request, name, value)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{name}: {error}") from None
-        else:
-            self._write_input(name, value, getattr(self.request, name))
 
     def _find_in_buffer(self, name: str, value: Any) -> RemoteTensor | None:
         place: RemoteTensor | None
@@ -149,10 +168,7 @@ class OpCall:
         if name in OPS[self._op.name].indices and _arrays.is_array(value):
             value = _arrays.widen_indices(name, value)
         place = self._find_in_buffer(name, value)
-        if max(value.shape, default=0) >= 2**31:
-            raise ValueError(f"{name}: has shape {list(value.shape)}; expected sizes below 2^31")
-        tensor.shape.extend(value.shape)
-        tensor.dtype = _arrays.find_dtype(name, value.dtype).api_name
+        tensor.MergeFromString(_tensor_header(name, value.dtype, value.shape))
         if place is not None:
             _write_slice(place, tensor.buffer)
         else:
@@ -215,7 +231,7 @@ class OpCall:
         return [name for name in _native.describe(self._op.name, described) if name not in applied]
 
     def _read_output(self, name: str, tensor: Message) -> Any:
-        dtype, shape = _arrays.BY_API_NUMBER[tensor.dtype], tuple(tensor.shape)
+        dtype, shape = _arrays.BY_API_NUMBER[tensor.dtype], tuple(tensor.shape[:])
         given = self._out.get(name)
         if given is None:
             return _arrays.from_bytes(tensor.data, dtype, shape, self._like)

@@ -181,10 +181,9 @@ class _Sender:
 
     def send_op(self, op: Op, arguments: Mapping[str, Any]) -> Future[Any]:
         call = self._session.prepare(self._options, op, arguments)
-        request = message_type("ExchangeRequest")(**{op.name: call.request}).SerializeToString()
         result_of = self._session.result_of
         return self.send(
-            request, lambda answer: result_of(call, getattr(answer, op.name)), call.handles
+            call.for_stream(), lambda answer: result_of(call, getattr(answer, op.name)), call.handles
         )
 
     def send(
