@@ -16,13 +16,15 @@ namespace moed::internal::HWY_NAMESPACE {
 // The sums of a block, its decoded weights and a token's values all stay in registers.
 constexpr int kBlockOutputs = kLanes == 16 ? 4 : 2;
 constexpr int kBlockTokens = 4;
+// With one token, fewer sums than this would each wait for their own last addition.
+constexpr int kOutputsForOneToken = 4;
 
 struct Products {
   const Matrices& matrices;
   int expert;
   int first_output;
   int outputs;
-  // F32 rows in the order of the format's Decode, with zeros up to a whole step.
+  // F32 rows in the order of the format's Decode, with zeros up to a whole pair of vectors.
   const float* tokens;
   int64_t token_pitch;
   int token_count;
@@ -37,52 +39,57 @@ struct WeightRow {
 };
 
 // `ahead` is how many bytes past each load to prefetch.
-template <class Format, int kTokens>
+template <class Format, int kOutputs, int kTokens>
 HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead,
                                 const float* tokens, int64_t token_pitch, float* to,
                                 int64_t sum_pitch) {
+  constexpr int kStepValues = Format::kPairs * kPairValues;
   constexpr int kStepBytes = kStepValues * Format::kBits / 8;
-  Floats sums[kBlockOutputs][kTokens];
+  Floats sums[kOutputs][kTokens];
   for (auto& of_row : sums) {
     for (Floats& sum : of_row) sum = hn::Zero(kFloats);
   }
-  const auto add_step = [&](const Pair* weights, int input) HWY_ATTR {
+  decltype(Format::Decode(nullptr, nullptr, 0)) weights[kOutputs];
+  const auto add_step = [&](int input) HWY_ATTR {
+#pragma GCC unroll 2
+    for (int pair = 0; pair < Format::kPairs; ++pair, input += kPairValues) {
 #pragma GCC unroll 4
-    for (int t = 0; t < kTokens; ++t) {
-      const Floats even = hn::Load(kFloats, tokens + t * token_pitch + input);
-      const Floats odd = hn::Load(kFloats, tokens + t * token_pitch + input + kLanes);
+      for (int t = 0; t < kTokens; ++t) {
+        const Floats even = hn::Load(kFloats, tokens + t * token_pitch + input);
+        const Floats odd = hn::Load(kFloats, tokens + t * token_pitch + input + kLanes);
 #pragma GCC unroll 4
-      for (int r = 0; r < kBlockOutputs; ++r) {
-        sums[r][t] = hn::MulAdd(weights[r].odd, odd, hn::MulAdd(weights[r].even, even, sums[r][t]));
+        for (int r = 0; r < kOutputs; ++r) {
+          const Pair own = PairOf(weights[r], pair);
+          sums[r][t] = hn::MulAdd(own.odd, odd, hn::MulAdd(own.even, even, sums[r][t]));
+        }
       }
     }
   };
-  Pair weights[kBlockOutputs];
   int input = 0;
   int64_t at = 0;
   for (; input + kStepValues <= inputs; input += kStepValues, at += kStepBytes) {
 #pragma GCC unroll 4
-    for (int r = 0; r < kBlockOutputs; ++r) {
+    for (int r = 0; r < kOutputs; ++r) {
       for (int line = 0; line < kStepBytes; line += kCacheLine) {
         __builtin_prefetch(rows[r].values + at + line + ahead, 0, 2);
       }
       weights[r] = Format::Decode(rows[r].values + at, rows[r].scales, input);
     }
-    add_step(weights, input);
+    add_step(input);
   }
   if (input < inputs) {
 #pragma GCC unroll 4
-    for (int r = 0; r < kBlockOutputs; ++r) {
+    for (int r = 0; r < kOutputs; ++r) {
       HWY_ALIGN std::byte padded[kStepBytes] = {};
       std::memcpy(padded, rows[r].values + at, (inputs - input) * size_t{Format::kBits} / 8);
       weights[r] = Format::Decode(padded, rows[r].scales, input);
     }
-    add_step(weights, input);
+    add_step(input);
   }
 #pragma GCC unroll 4
   for (int t = 0; t < kTokens; ++t) {
 #pragma GCC unroll 4
-    for (int r = 0; r < kBlockOutputs; ++r) {
+    for (int r = 0; r < kOutputs; ++r) {
       to[t * sum_pitch + r] = hn::GetLane(hn::SumOfLanes(kFloats, sums[r][t]));
     }
   }
@@ -90,29 +97,32 @@ HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead
 
 // For matrices [E, out, in]. A block's weights come from memory for the first tokens, while the
 // next block's are prefetched, and from the cache for the others.
-template <class Format>
-void MultiplyRows(const Products& job) {
-  using Block = decltype(&MultiplyBlock<Format, 1>);
-  static constexpr Block kBlocks[kBlockTokens] = {
-      MultiplyBlock<Format, 1>, MultiplyBlock<Format, 2>, MultiplyBlock<Format, 3>,
-      MultiplyBlock<Format, 4>};
+template <class Format, int kOutputs, int... kTokens>
+void MultiplyBlocks(const Products& job) {
+  static constexpr std::array kBlocks = {MultiplyBlock<Format, kOutputs, kTokens>...};
   const Matrices& matrices = job.matrices;
   const int64_t row_bytes = int64_t{matrices.inputs} * Format::kBits / 8;
   const auto* values = static_cast<const std::byte*>(matrices.values) +
                        int64_t{job.expert} * matrices.outputs * row_bytes;
-  for (int done = 0; done < job.outputs; done += kBlockOutputs) {
-    WeightRow rows[kBlockOutputs];
-    for (int r = 0; r < kBlockOutputs; ++r) {
+  for (int done = 0; done < job.outputs; done += kOutputs) {
+    WeightRow rows[kOutputs];
+    for (int r = 0; r < kOutputs; ++r) {
       const int output = job.first_output + std::min(done + r, job.outputs - 1);
       rows[r] = {values + output * row_bytes, Format::ScalesOf(matrices, job.expert, output)};
     }
-    const int64_t ahead = done + 2 * kBlockOutputs <= job.outputs ? kBlockOutputs * row_bytes : 0;
+    const int64_t ahead = done + 2 * kOutputs <= job.outputs ? kOutputs * row_bytes : 0;
     for (int token = 0; token < job.token_count; token += kBlockTokens) {
       kBlocks[std::min(kBlockTokens, job.token_count - token) - 1](
           rows, matrices.inputs, ahead, job.tokens + token * job.token_pitch, job.token_pitch,
           job.sums + token * job.sum_pitch + done, job.sum_pitch);
     }
   }
+}
+
+template <class Format>
+void MultiplyRows(const Products& job) {
+  if (job.token_count == 1) return MultiplyBlocks<Format, kOutputsForOneToken, 1>(job);
+  MultiplyBlocks<Format, kBlockOutputs, 1, 2, 3, kBlockTokens>(job);
 }
 
 template <DType kType, int kInputs>
@@ -153,16 +163,15 @@ void MultiplyColumns(const Products& job) {
 
 struct Multiplier {
   void (*multiply)(const Products&);
-  bool unzipped;
+  int unzips;
 };
 
 template <class Format>
-constexpr Multiplier kRowMultiplier{MultiplyRows<Format>, Format::kUnzipped};
+constexpr Multiplier kRowMultiplier{MultiplyRows<Format>, Format::kUnzips};
 
 template <DType kType>
 Multiplier FloatMultiplier(bool transposed) {
-  return transposed ? Multiplier{MultiplyColumns<kType>, false}
-                    : kRowMultiplier<FloatFormat<kType>>;
+  return transposed ? Multiplier{MultiplyColumns<kType>, 0} : kRowMultiplier<FloatFormat<kType>>;
 }
 
 inline Multiplier MultiplierOf(const Matrices& matrices) {

@@ -18,13 +18,14 @@ HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 namespace {
 
-void LoadToken(const Operand& source, int64_t row, bool unzipped, float* to) {
-  const int padded = RoundUp(source.width, kStepValues);
+void LoadToken(const Operand& source, int64_t row, int unzips, float* to) {
+  const int padded = RoundUp(source.width, kPairValues);
   Widen(source.dtype, source.values, row * source.width, source.width, to);
   std::fill(to + source.width, to + padded, 0.0F);
-  if (!unzipped) return;
-  for (int i = 0; i < padded; i += kStepValues) {
-    const Pair pair = Unzip(hn::Load(kFloats, to + i), hn::Load(kFloats, to + i + kLanes));
+  if (unzips == 0) return;
+  for (int i = 0; i < padded; i += kPairValues) {
+    Pair pair{hn::Load(kFloats, to + i), hn::Load(kFloats, to + i + kLanes)};
+    for (int done = 0; done < unzips; ++done) pair = Unzip(pair.even, pair.odd);
     hn::Store(pair.even, kFloats, to + i);
     hn::Store(pair.odd, kFloats, to + i + kLanes);
   }
@@ -112,10 +113,10 @@ void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin,
 #endif
   const Multiplier multiplier = MultiplierOf(stage.matrices);
   // The extra line keeps the tokens from sharing the same sets of the cache.
-  const int64_t pitch = RoundUp(stage.source.width, kStepValues) + kCacheLine / sizeof(float);
+  const int64_t pitch = RoundUp(stage.source.width, kPairValues) + kCacheLine / sizeof(float);
   const Scratch<float> tokens(group.rows * pitch);
   for (int i = 0; i < group.rows; ++i) {
-    LoadToken(stage.source, stage.SourceRow(group.first_row + i), multiplier.unzipped,
+    LoadToken(stage.source, stage.SourceRow(group.first_row + i), multiplier.unzips,
               &tokens[i * pitch]);
   }
   const Scratch<float> sums(group.rows * ColumnSums::kPitch);
