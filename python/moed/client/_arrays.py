@@ -128,7 +128,8 @@ def to_bytes(array: Any) -> bytes:
 def from_bytes(data: bytes, dtype: Dtype, shape: Sequence[int], like: Any) -> Any:
     """A writable array of the kind of `like` and on its device."""
     if not is_torch(like):
-        return np.ndarray(shape, _framework_dtype(np.ndarray, dtype.name), bytearray(data))
+        element = _framework_dtype(np.ndarray, dtype.name)
+        return np.frombuffer(bytearray(data), element).reshape(shape)
     torch = sys.modules["torch"]
     if not data:
         return from_host_bytes(np.empty(0, np.uint8), dtype, shape, like)

@@ -183,7 +183,9 @@ class _Sender:
         call = self._session.prepare(self._options, op, arguments)
         result_of = self._session.result_of
         return self.send(
-            call.for_stream(), lambda answer: result_of(call, getattr(answer, op.name)), call.handles
+            call.for_stream(),
+            lambda answer: result_of(call, getattr(answer, op.name)),
+            call.handles,
         )
 
     def send(
