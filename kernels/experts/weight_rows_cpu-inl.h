@@ -87,8 +87,7 @@ struct Bf16Pairs {
 };
 
 HWY_INLINE Pair PairOf(const Bf16Pairs& decoded, int index) {
-  const Words both = decoded.both[index];
-  return {FromBits(hn::ShiftLeft<16>(both)), FromBits(hn::And(both, SplatBits(0xFFFF0000)))};
+  return UnzipBf16(decoded.both[index]);
 }
 
 // BF16 holds every code times every scale exactly. AVX2 can look up only bytes among 16 values, so
@@ -151,9 +150,9 @@ struct Mxfp4Format : Mxfp4Rows {
     const Floats table = hn::Mul(hn::Load(kFloats, kValues), scale);
     const Words both = hn::PromoteTo(kWords, codes);
     // The lookup reads the low four bits of each index.
-    return {Floats{_mm512_permutexvar_ps(both.raw, table.raw)}, Floats {
-              _mm512_permutexvar_ps(hn::ShiftRight<4>(both).raw, table.raw)
-            }};
+    const Floats even{_mm512_permutexvar_ps(both.raw, table.raw)};
+    const Floats odd{_mm512_permutexvar_ps(hn::ShiftRight<4>(both).raw, table.raw)};
+    return {even, odd};
 #else
     const Halves both = hn::PromoteTo(kHalves, codes);
     return {hn::Mul(TopNibble(hn::ShiftLeft<12>(both)), scale),

@@ -146,13 +146,17 @@ HWY_INLINE Pair Unzip(Floats first, Floats second) {
 #endif
 }
 
+// Each word holds two BF16 values.
+HWY_INLINE Pair UnzipBf16(Words both) {
+  return {FromBits(hn::ShiftLeft<16>(both)), FromBits(hn::And(both, SplatBits(0xFFFF0000)))};
+}
+
 template <DType kType>
 HWY_INLINE Pair LoadPair(const void* from, int64_t at) {
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (kType == DType::kBF16) {
-    const Words both =
-        hn::BitCast(kWords, hn::LoadU(kShorts, static_cast<const uint16_t*>(from) + at));
-    return {FromBits(hn::ShiftLeft<16>(both)), FromBits(hn::And(both, SplatBits(0xFFFF0000)))};
+    return UnzipBf16(
+        hn::BitCast(kWords, hn::LoadU(kShorts, static_cast<const uint16_t*>(from) + at)));
   }
 #endif
   return Unzip(LoadFloats<kType>(from, at), LoadFloats<kType>(from, at + kLanes));
