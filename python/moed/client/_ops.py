@@ -25,7 +25,6 @@ R = TypeVar("R")
 @dataclass(frozen=True)
 class Op:
     name: str  # "sort_chunks"
-    method: str  # "SortChunks"
     result_type: type[Result[Any]]
 
 
@@ -63,9 +62,9 @@ def _as_method(op: Op, signature: Callable[..., Any]) -> Any:
 def _methods() -> dict[str, Any]:
     methods = {}
     for name in OPS:
-        if (rpc := name.title().replace("_", "")) in METHODS:
+        if name.title().replace("_", "") in METHODS:
             signature = forward if name == "forward" else inspect.unwrap(getattr(local, name))
-            methods[name] = _as_method(Op(name, rpc, result_type_of(signature)), signature)
+            methods[name] = _as_method(Op(name, result_type_of(signature)), signature)
     return methods
 
 
