@@ -61,8 +61,8 @@ def load_remote(
     model = loaded[0] if arguments.get("output_loading_info") else loaded
     # A call that needs a gradient is refused, and this lets a plain call work outside `no_grad`.
     model.requires_grad_(False)
-    _wait_until_loaded(client, set(layers))
-    if _shares_cpus_with_a_server(client):
+    infos = _infos_once_loaded(client, set(layers))
+    if _shares_cpus_with_a_server(infos):
         let_threads_sleep(model)
     return loaded
 
@@ -112,17 +112,17 @@ def _served_layers(client: "Client", folder: Path) -> dict[int, ServedLayer]:
     }
 
 
-def _shares_cpus_with_a_server(client: "Client") -> bool:
+def _shares_cpus_with_a_server(infos: dict[str, dict[str, Any]]) -> bool:
     from moed.client._addresses import stays_on_host
 
-    infos = client.get_infos().items()
-    return any(stays_on_host(at) and info["device"]["name"] == "cpu" for at, info in infos)
+    return any(stays_on_host(at) and info["device"]["name"] == "cpu" for at, info in infos.items())
 
 
-def _wait_until_loaded(client: "Client", layers: set[int]) -> None:
+def _infos_once_loaded(client: "Client", layers: set[int]) -> dict[str, dict[str, Any]]:
     while True:
         loading = set()
-        for info in client.get_infos().values():
+        infos = client.get_infos()
+        for info in infos.values():
             model = info["model"] or {"layers": [], "loaded": False}
             held = {layer["index"] for layer in model["layers"]}
             if model["loaded"]:
@@ -130,7 +130,7 @@ def _wait_until_loaded(client: "Client", layers: set[int]) -> None:
             else:
                 loading |= held
         if layers.isdisjoint(loading):
-            return
+            return infos
         time.sleep(_POLL_SECONDS)
 
 
