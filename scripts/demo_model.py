@@ -62,16 +62,21 @@ def load(folder: str, dtype: str, device: str, address: str | None) -> Any:
     return moed.torch.load_remote(folder, address, dtype=dtype).to(device)
 
 
-def generate(flags: argparse.Namespace, device: str, address: str | None) -> Generated:
-    import torch
+@functools.cache
+def load_tokenizer(folder: str) -> Any:
+    """None for a checkpoint that has none."""
     import transformers
 
+    if not Path(folder, "tokenizer.json").exists():
+        return None
+    return transformers.AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
+
+
+def generate(flags: argparse.Namespace, device: str, address: str | None) -> Generated:
+    import torch
+
     model = load(flags.model, flags.dtype, device, address)
-    tokenizer = None
-    if Path(flags.model, "tokenizer.json").exists():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            flags.model, clean_up_tokenization_spaces=False
-        )
+    tokenizer = load_tokenizer(flags.model)
     ids = tokenizer(flags.prompt).input_ids if tokenizer else [*range(3, 12)]
     prompt = torch.tensor([ids], device=device)
     clock = Clock()
