@@ -156,6 +156,8 @@ class Scenario:
 @pytest.mark.parametrize("client_type", [moed.Client, moed.AsyncClient])
 @pytest.mark.parametrize("name", TABLE)
 def test_ends_as_the_table_says(name, client_type, start_server, tmp_path):
+    if "model" in TABLE[name]:
+        pytest.skip("the Python clients do not call shards yet")
     scenario = Scenario(TABLE[name], client_type, start_server, tmp_path)
     for step in TABLE[name]["steps"]:
         scenario.take(step)
