@@ -4,13 +4,21 @@
 #include "moed/kernels/experts/experts_internal.h"
 #include "moed/kernels/forward/forward_stages.h"
 #include "moed/kernels/route/route.h"
+#include "moed/kernels/unpermute/unpermute.h"
 
 namespace moed {
 namespace internal {
 namespace {
 
 int ExpertsHeld(const LayerWeights& layer) {
-  return static_cast<int>(layer.experts.gate_up.values.shape[0]);
+  const Tensor& stack = layer.experts.gate_up.values;
+  return stack ? static_cast<int>(stack.shape[0]) : 0;
+}
+
+bool HasAny(const ExpertWeights& weights) {
+  bool any = false;
+  ExpertWeights::Visit(weights, [&](auto, const Tensor& part, Role) { any = any || part; });
+  return any;
 }
 
 Route::Inputs RouteInputsOf(const LayerWeights& layer, const Tensor& logits) {
@@ -19,11 +27,7 @@ Route::Inputs RouteInputsOf(const LayerWeights& layer, const Tensor& logits) {
 
 absl::Status CheckSharedExpert(const LayerOptions& options, const LayerWeights& layer,
                                int64_t hidden) {
-  bool present = static_cast<bool>(layer.shared_gate);
-  ExpertWeights::Visit(layer.shared, [&](auto, const Tensor& part, Role) {
-    present = present || static_cast<bool>(part);
-  });
-  if (!present) return absl::OkStatus();
+  if (!layer.shared_gate && !HasAny(layer.shared)) return absl::OkStatus();
   MOED_RETURN_IF_ERROR(CheckExperts("shared_", options.shared, layer.shared, hidden));
   if (const int64_t count = layer.shared.gate_up.values.shape[0]; count != 1) {
     return Invalid("shared_gate_up", "holds ", count, " experts; expected them joined into one");
@@ -36,7 +40,14 @@ absl::Status CheckSharedExpert(const LayerOptions& options, const LayerWeights& 
 }
 
 absl::Status CheckLayer(const LayerOptions& options, const LayerWeights& layer, int64_t hidden) {
-  MOED_RETURN_IF_ERROR(CheckExperts("", options.experts, layer.experts, hidden));
+  MOED_RETURN_IF_ERROR(CheckOptional("expert_map", layer.expert_map, Only(DType::kI32),
+                                     {{"experts", 1, kMaxExperts}}));
+  if (layer.expert_map && options.experts.first_expert != 0) {
+    return Invalid("expert_map", "cannot go with first_expert");
+  }
+  if (!layer.expert_map || HasAny(layer.experts)) {
+    MOED_RETURN_IF_ERROR(CheckExperts("", options.experts, layer.experts, hidden));
+  }
   const RouterOptions& router = options.router;
   MOED_RETURN_IF_ERROR(CheckRange("router.shared_experts", router.shared_experts, 0, 0));
   MOED_RETURN_IF_ERROR(CheckRange("router.zero_experts", router.zero_experts, 0, kMaxExperts));
@@ -54,7 +65,8 @@ absl::StatusOr<Route::Outputs> DescribeChoices(const LayerOptions& options,
     return Invalid("first_expert",
                    "needs ids and weights, since the gate chooses among all experts");
   }
-  const int experts = ExpertsHeld(layer) + options.router.zero_experts;
+  const int64_t experts = layer.expert_map ? layer.expert_map.shape[0]
+                                           : ExpertsHeld(layer) + options.router.zero_experts;
   const Axis per_expert = SameAs("the layer", experts, "experts");
   MOED_RETURN_IF_ERROR(
       CheckRequired("gate", layer.gate, kFloats, {per_expert, SameAs("x", x.shape[1], "columns")}));
@@ -89,6 +101,30 @@ void EnqueueChoices(const RouterOptions& router, const LayerWeights& layer, cons
   routed.ids = outputs.ids;
   routed.weights = outputs.weights;
   Route::Enqueue({.router = router}, RouteInputsOf(layer, logits), routed, launcher);
+}
+
+Tensor EnqueueMappedIds(const Tensor& ids, const Tensor& map, int places, Launcher& launcher) {
+  Tensor mapped;
+  launcher.Require(mapped, DType::kI32, ids.shape);
+  launcher.Launch(MapIdsStage{.ids = Indices(ids),
+                              .slots = ids.shape.elements(),
+                              .map = map.as<int32_t>(),
+                              .map_size = static_cast<int>(map.shape[0]),
+                              .places = places,
+                              .mapped = mapped.as<int32_t>()});
+  return mapped;
+}
+
+// The answer of a layer that holds no routed expert. A map to no places leaves no slot a row.
+void EnqueueResidualAlone(const Forward::Inputs& inputs, const Residual& residual,
+                          const Tensor& answer, Launcher& launcher) {
+  const DType dtype = inputs.x.dtype == DType::kBF16 ? DType::kBF16 : DType::kF32;
+  const Unpermute::Inputs terms{
+      .y = Tensor(dtype, {0, inputs.x.shape[1]}),
+      .slot_rows = EnqueueMappedIds(inputs.ids, inputs.layer.expert_map, /*places=*/0, launcher),
+      .residual = residual.rows,
+      .residual_weights = residual.weights};
+  Unpermute::Enqueue({}, terms, {answer}, launcher);
 }
 
 // The zero experts answer with x itself, and the shared expert with its own result.
@@ -145,7 +181,13 @@ void Forward::Enqueue(const Options& options, const Inputs& inputs, Outputs outp
     chosen.weights = outputs.weights;
   }
   if (!outputs.x) return;
+  const int held = internal::ExpertsHeld(inputs.layer);
+  if (inputs.layer.expert_map) {
+    chosen.ids = internal::EnqueueMappedIds(chosen.ids, inputs.layer.expert_map,
+                                            held + options.layer.router.zero_experts, launcher);
+  }
   const internal::Residual residual = internal::EnqueueResidual(options, chosen, x, launcher);
+  if (held == 0) return internal::EnqueueResidualAlone(chosen, residual, outputs.x, launcher);
   internal::EnqueueRoutedExperts(options.layer.experts,
                                  {inputs.x, chosen.ids, chosen.weights, inputs.layer.experts}, x,
                                  residual, outputs.x, launcher);

@@ -15,6 +15,9 @@ struct LayerWeights {
   Tensor score_bias;     // [E], Route's `bias`
   Tensor expert_scales;  // [E], as in Route
   ExpertWeights experts;
+  // Optional, [E] I32, for a layer that holds only some experts, or none. It gives each id's place
+  // in `experts`, or -1 if the id adds nothing. The zero experts' places follow the last of those.
+  Tensor expert_map;
   // Optional: one expert that every token takes. Several shared experts are one wider one.
   ExpertWeights shared;
   Tensor shared_gate;  // [1, H]; the shared expert's answer is multiplied by sigmoid(shared_gate x)
@@ -25,6 +28,7 @@ struct LayerWeights {
     visit("score_bias", self.score_bias, Role::kResident);
     visit("expert_scales", self.expert_scales, Role::kResident);
     ExpertWeights::Visit(self.experts, visit);
+    visit("expert_map", self.expert_map, Role::kResident);
     visit("shared_gate_up", self.shared.gate_up.values, Role::kResident);
     visit("shared_gate_up_scales", self.shared.gate_up.scales, Role::kResident);
     visit("shared_gate_up_bias", self.shared.gate_up.bias, Role::kResident);

@@ -14,6 +14,27 @@ inline void RunOnCpu(const GateStage& stage, ThreadPool* threads) {
 }
 void RunOnCuda(const GateStage& stage, CudaQueue& queue);
 
+// Looks each slot's id up in LayerWeights::expert_map. An id outside the map gets -1, and so does
+// one that the map sends outside [0, places).
+struct MapIdsStage {
+  MOED_HOST_DEVICE void Map(int64_t slot) const {
+    const int64_t id = ids[slot];
+    const int32_t place = id >= 0 && id < map_size ? map[id] : -1;
+    mapped[slot] = place >= 0 && place < places ? place : -1;
+  }
+
+  IndexArray ids;
+  int64_t slots = 0;
+  const int32_t* map = nullptr;
+  int map_size = 0;
+  int places = 0;
+  int32_t* mapped = nullptr;
+};
+inline void RunOnCpu(const MapIdsStage& stage, ThreadPool* /*threads*/) {
+  for (int64_t slot = 0; slot < stage.slots; ++slot) stage.Map(slot);
+}
+void RunOnCuda(const MapIdsStage& stage, CudaQueue& queue);
+
 // For each token, the sum in slot order of the weights of its zero experts.
 struct ZeroWeightsStage {
   MOED_HOST_DEVICE void Sum(int64_t token) const {

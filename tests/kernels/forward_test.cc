@@ -8,6 +8,23 @@ MOED_DEVICE_SUITE(ForwardTest);
 
 TEST_P(ForwardTest, Matches) { VerifyRounds(300, RandomForward); }
 
+// Makes the call's experts a part of a larger layer's, or sometimes none of them. The map also has
+// values that name no place.
+Case<Forward> RandomShard(Random& random) {
+  Case<Forward> call = RandomForward(random);
+  const int places = static_cast<int>(call.in["gate"].shape()[0]);
+  HostTensor& map = call.in["expert_map"] = random.Permutation(DType::kI32, places);
+  random.Sprinkle(map, 3, {-1, -1, -7, 5000});
+  if (random.OneIn(4)) {
+    std::erase_if(call.in, [](const auto& named) {
+      return named.first.starts_with("gate_up") || named.first.starts_with("down");
+    });
+  }
+  return call;
+}
+
+TEST_P(ForwardTest, MatchesOnAShard) { VerifyRounds(100, RandomShard); }
+
 TEST_P(ForwardTest, MatchesWhereTheGateIsLong) {
   Random random(1);
   for (const int tokens : {1, 3, 70, 257}) {

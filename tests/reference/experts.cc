@@ -219,10 +219,18 @@ HostTensor GateLogits(const Forward::Inputs& inputs) {
 Answer Compute(const Forward::Options& options, const Forward::Inputs& inputs) {
   const LayerWeights& layer = inputs.layer;
   LayerSums sums(inputs.x);
-  sums.AddRouted(options.layer.experts, {inputs.x, inputs.ids, inputs.weights, layer.experts});
+  HostTensor ids(DType::kI64, inputs.ids.shape);
+  for (int64_t slot = 0; slot < ids.size(); ++slot) {
+    int64_t id = IndexAt(inputs.ids, slot);
+    if (const Tensor& map = layer.expert_map) {
+      id = id >= 0 && id < map.shape[0] ? IndexAt(map, id) : -1;
+    }
+    ids.SetBits(slot, id);
+  }
+  sums.AddRouted(options.layer.experts, {inputs.x, ids.view(), inputs.weights, layer.experts});
   const int64_t real = layer.experts.down.values.shape[0];
-  for (int64_t slot = 0; slot < inputs.ids.shape.elements(); ++slot) {
-    const int64_t id = IndexAt(inputs.ids, slot);
+  for (int64_t slot = 0; slot < ids.size(); ++slot) {
+    const int64_t id = ids.Index(slot);
     if (id < real || id >= real + options.layer.router.zero_experts) continue;
     sums.AddInput(slot / inputs.ids.shape[1], ValueAt(inputs.weights, slot));
   }
