@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -40,12 +41,34 @@ absl::Status CheckQuantization(Settings settings) {
   return settings.status();
 }
 
+absl::Status CheckPart(const LayerPart& part, int layer, int num_experts) {
+  int last = -1;
+  for (const int expert : part.experts) {
+    if (expert <= last || expert >= num_experts) {
+      return Invalid("experts: has ", expert, ", expected ascending numbers below the ",
+                     num_experts, " experts of layer ", layer);
+    }
+    last = expert;
+  }
+  return absl::OkStatus();
+}
+
+// As LayerWeights::expert_map.
+std::vector<int32_t> ExpertMapOf(const CheckpointLayer& layer) {
+  std::vector<int32_t> map(layer.offsets.expert_map.shape[0], -1);
+  int32_t place = 0;
+  for (const int expert : layer.part.experts) map[expert] = place++;
+  if (layer.part.adds_shared) std::iota(map.begin() + layer.num_experts, map.end(), place);
+  return map;
+}
+
 }  // namespace
 
 struct Checkpoint::Contents {
   absl::Status ReadConfig();
   absl::Status CheckHasExperts(int layer) const;
-  absl::StatusOr<CheckpointLayer> PlanLayer(int layer, LayerBuilder& builder) const;
+  absl::StatusOr<CheckpointLayer> PlanLayer(int layer, const std::optional<LayerPart>& part,
+                                            LayerBuilder& builder) const;
   std::string config_path() const { return folder + "/config.json"; }
 
   std::string folder;
@@ -83,8 +106,8 @@ absl::Status Checkpoint::Contents::CheckHasExperts(int layer) const {
                      : absl::StrJoin(moe_layers, ", "));
 }
 
-absl::StatusOr<CheckpointLayer> Checkpoint::Contents::PlanLayer(int layer,
-                                                                LayerBuilder& builder) const {
+absl::StatusOr<CheckpointLayer> Checkpoint::Contents::PlanLayer(
+    int layer, const std::optional<LayerPart>& part, LayerBuilder& builder) const {
   MOED_RETURN_IF_ERROR(CheckHasExperts(layer));
   Settings own = settings;
   own.set_layer(layer);
@@ -93,9 +116,11 @@ absl::StatusOr<CheckpointLayer> Checkpoint::Contents::PlanLayer(int layer,
   MOED_RETURN_IF_ERROR(Within(config_path(), routers.status()));
   const internal::BlockRules rules = ReadBlock(own, row->block, std::move(routing));
   MOED_RETURN_IF_ERROR(Within(config_path(), own.status()));
+  if (part) MOED_RETURN_IF_ERROR(CheckPart(*part, layer, rules.routing.num_experts));
 
-  CheckpointLayer planned = internal::PlanLayer(
-      builder, row->block, rules, absl::StrCat(layers.stem, layer, "."), layers.blocks.at(layer));
+  CheckpointLayer planned =
+      internal::PlanLayer(builder, row->block, rules, part, absl::StrCat(layers.stem, layer, "."),
+                          layers.blocks.at(layer));
   MOED_RETURN_IF_ERROR(builder.status());
   planned.index = layer;
   if (!rules.foreign_gate.empty()) {
@@ -137,9 +162,10 @@ const std::string& Checkpoint::folder() const { return contents_->folder; }
 const std::string& Checkpoint::model_type() const { return contents_->model_type; }
 const std::vector<int>& Checkpoint::moe_layers() const { return contents_->moe_layers; }
 
-absl::StatusOr<CheckpointLayer> Checkpoint::Layer(int index) const {
+absl::StatusOr<CheckpointLayer> Checkpoint::Layer(int index,
+                                                  const std::optional<LayerPart>& part) const {
   LayerBuilder builder(contents_->index, folder());
-  return contents_->PlanLayer(index, builder);
+  return contents_->PlanLayer(index, part, builder);
 }
 
 absl::StatusOr<std::string> Checkpoint::Fingerprint() const {
@@ -151,9 +177,15 @@ absl::Status Checkpoint::Read(std::span<const CheckpointLayer> layers, const Lay
   std::vector<std::vector<internal::MatrixCopy>> copies;
   for (const CheckpointLayer& layer : layers) {
     LayerBuilder builder(contents_->index, folder());
-    MOED_ASSIGN_OR_RETURN(const CheckpointLayer own, contents_->PlanLayer(layer.index, builder));
+    MOED_ASSIGN_OR_RETURN(const CheckpointLayer own,
+                          contents_->PlanLayer(layer.index, layer.part, builder));
     if (own.bytes != layer.bytes) {
       return Invalid(folder(), ": layer ", layer.index, " was described by another checkpoint");
+    }
+    if (const Tensor& place = own.offsets.expert_map) {
+      const std::vector<int32_t> map = ExpertMapOf(own);
+      MOED_RETURN_IF_ERROR(sink.write(copies.size(), reinterpret_cast<size_t>(place.data),
+                                      std::as_bytes(std::span(map))));
     }
     copies.push_back(std::move(builder).SortedCopies());
   }
@@ -164,7 +196,7 @@ absl::Status Checkpoint::Read(std::span<const CheckpointLayer> layers, const Lay
 
 absl::StatusOr<std::vector<float>> Checkpoint::ReadScoreBias(int layer) const {
   LayerBuilder builder(contents_->index, folder());
-  MOED_ASSIGN_OR_RETURN(const CheckpointLayer planned, contents_->PlanLayer(layer, builder));
+  MOED_ASSIGN_OR_RETURN(const CheckpointLayer planned, contents_->PlanLayer(layer, {}, builder));
   const Tensor& place = planned.offsets.score_bias;
   if (!place) return Invalid(folder(), ": moed reads no router's bias for layer ", layer);
   const auto start = reinterpret_cast<size_t>(place.data);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,6 +15,14 @@
 
 namespace moed {
 
+// What one shard holds of a layer. Every shard has the gate.
+struct LayerPart {
+  bool operator==(const LayerPart&) const = default;
+
+  std::vector<int> experts;  // the routed ones, ascending
+  bool adds_shared = true;   // the shared expert and the zero experts
+};
+
 // One MoE block, whose tensors have been found and checked but not read. Loaded, it is one block of
 // `bytes`, in which the experts are stacked, row-major and in their stored width.
 struct CheckpointLayer {
@@ -21,6 +30,7 @@ struct CheckpointLayer {
 
   // The tensors as views of a block that starts at `block`, on any device.
   LayerWeights WeightsAt(const void* block) const;
+  bool IsWhole() const { return part.adds_shared && std::ssize(part.experts) == num_experts; }
 
   int index = 0;  // as the checkpoint numbers it
   LayerOptions options;
@@ -29,8 +39,10 @@ struct CheckpointLayer {
   int hidden_size = 0;
   int inner_size = 0;
   int shared_inner_size = 0;  // 0 without a shared expert
-  int num_experts = 0;
-  std::string format;  // of the routed experts: "bf16", "f16", "f32", "fp8" or "mxfp4"
+  int num_experts = 0;        // routed ones, held or not
+  LayerPart part;             // what the block holds
+  size_t expert_bytes = 0;    // of one routed expert
+  std::string format;         // of the routed experts: "bf16", "f16", "f32", "fp8" or "mxfp4"
   // Empty where the layer has a gate. Otherwise a sentence that names the model and says why a call
   // must give ids and weights.
   std::string needs_choices;
@@ -63,7 +75,9 @@ class Checkpoint {
   // The layers that have experts, ascending. Dense ones and those for multi-token prediction are
   // not among them.
   const std::vector<int>& moe_layers() const;
-  absl::StatusOr<CheckpointLayer> Layer(int index) const;
+  // Without a part, the whole layer. The tensors of experts that a part leaves out are checked, but
+  // Read does not read them.
+  absl::StatusOr<CheckpointLayer> Layer(int index, const std::optional<LayerPart>& part = {}) const;
 
   // Covers the config, the tensors' names and shapes, and a sample of each tensor's bytes.
   absl::StatusOr<std::string> Fingerprint() const;

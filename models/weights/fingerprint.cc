@@ -47,6 +47,10 @@ absl::StatusOr<uint64_t> HashTensor(const std::string& name, const IndexedTensor
 
 }  // namespace
 
+std::string StableHash(std::string_view text) {
+  return absl::StrCat(absl::Hex(Mix(text), absl::kZeroPad16));
+}
+
 absl::StatusOr<std::string> FingerprintOf(std::string_view config, const TensorIndex& index) {
   std::vector<const TensorIndex::Tensors::value_type*> tensors;
   for (const auto& named : index.tensors()) tensors.push_back(&named);
@@ -61,7 +65,7 @@ absl::StatusOr<std::string> FingerprintOf(std::string_view config, const TensorI
 
   std::string text = ToStrictJson(config);
   std::erase_if(text, absl::ascii_isspace);
-  return absl::StrCat(absl::Hex(Mix(absl::StrJoin(hashes, " "), Mix(text)), absl::kZeroPad16));
+  return StableHash(text + absl::StrJoin(hashes, " "));
 }
 
 }  // namespace moed::internal

@@ -1,5 +1,7 @@
 #include "moed/models/weights/formats.h"
 
+#include <algorithm>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -37,7 +39,8 @@ std::string FirstName(const MatrixSource& source) {
   return NameFor(source.owner, source.parts.front(), 0);
 }
 
-// Stacks a component of every expert and part into one tensor.
+// Checks a component of every expert and part, and stacks those of the held experts into one
+// tensor.
 Tensor Gather(LayerBuilder& builder, const MatrixSource& source, const Component& component) {
   std::vector<int64_t> stored = component.stored_shape;
   if (source.flat) {
@@ -47,7 +50,7 @@ Tensor Gather(LayerBuilder& builder, const MatrixSource& source, const Component
   }
   std::vector<int64_t> whole = component.loaded_shape;
   whole.front() *= std::ssize(source.parts);
-  whole.insert(whole.begin(), source.experts);
+  whole.insert(whole.begin(), source.held == nullptr ? source.experts : std::ssize(*source.held));
   const int64_t rows = component.loaded_shape.front();
   const int64_t values = Shape(component.loaded_shape).elements();
 
@@ -63,6 +66,7 @@ Tensor Gather(LayerBuilder& builder, const MatrixSource& source, const Component
         gathered = builder.Allocate(component.loaded, Shape(whole));
         to = reinterpret_cast<size_t>(gathered.data);
       }
+      if (source.held != nullptr && !std::ranges::binary_search(*source.held, expert)) continue;
       const DType dtype =
           StoredDtype(tensor->dtype) == DType::kI8 ? DType::kU8 : StoredDtype(tensor->dtype);
       const uint64_t skipped = source.stacked > 0 ? expert * values * SizeOf(dtype) : 0;

@@ -17,6 +17,7 @@ struct MatrixSource {
   // expert's number.
   std::vector<std::string> parts;
   int experts = 1;
+  const std::vector<int>* held = nullptr;  // the ascending experts to load; null for all
   int stacked = 0;    // the size of the first axis, where one tensor has all the experts
   bool flat = false;  // that axis is merged with the next
   int64_t out = 0;    // of each part

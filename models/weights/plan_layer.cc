@@ -1,6 +1,7 @@
 #include "moed/models/weights/plan_layer.h"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -148,8 +149,17 @@ void LeaveZeroExperts(LayerBuilder& builder, int zero_experts, MatrixSource& gat
   }
 }
 
+size_t BytesOfEachExpert(const ExpertWeights& weights) {
+  size_t bytes = 0;
+  ExpertWeights::Visit(weights, [&](auto, Tensor stack, Role) {
+    stack.shape[0] = 1;
+    if (stack) bytes += stack.bytes();
+  });
+  return bytes;
+}
+
 void PlanRouted(LayerBuilder& builder, const Block& block, const std::string& owner,
-                CheckpointLayer& layer) {
+                const std::optional<LayerPart>& part, CheckpointLayer& layer) {
   ExpertOptions& options = layer.options.experts;
   const int experts = layer.num_experts;
   const NamedForm named = PickForm(builder, {owner}, kRoutedForms, options.gated(), experts);
@@ -165,17 +175,22 @@ void PlanRouted(LayerBuilder& builder, const Block& block, const std::string& ow
     }
   }
   LeaveZeroExperts(builder, layer.options.router.zero_experts, sources.gate_up);
-  layer.offsets.experts = PlanBoth(builder, sources);
-  layer.format = FormatName(layer.offsets.experts.gate_up);
+  if (part) sources.gate_up.held = sources.down.held = &part->experts;
+  const ExpertWeights weights = PlanBoth(builder, sources);
+  layer.format = FormatName(weights.gate_up);
+  layer.expert_bytes = BytesOfEachExpert(weights);
+  if (weights.gate_up.values.shape[0] > 0) layer.offsets.experts = weights;
 }
 
 void PlanShared(LayerBuilder& builder, const Block& block, const BlockRules& rules,
-                const std::string& layer, const std::string& owner, LayerWeights& weights) {
+                const std::string& layer, const std::string& owner, CheckpointLayer& planned) {
   std::vector<std::string> owners = Expand(owner, block.shared_names, ".");
   if (block.shared_beside != nullptr) {
     owners.insert(owners.begin(), absl::StrCat(layer, block.shared_beside, "."));
   }
   const NamedForm named = PickForm(builder, owners, kSharedForms, rules.options.shared.gated(), 1);
+  if (!planned.part.adds_shared) return builder.Leave(named.owner);
+  LayerWeights& weights = planned.offsets;
   weights.shared = PlanBoth(builder, SourcesOf(named, 1, rules.hidden_size, rules.shared_inner_size,
                                                rules.shared_biases));
   if (block.shared_gate != nullptr) {
@@ -208,24 +223,34 @@ void PlanRouter(LayerBuilder& builder, const Block& block, const BlockRules& rul
 }  // namespace
 
 CheckpointLayer PlanLayer(LayerBuilder& builder, const Block& block, const BlockRules& rules,
-                          const std::string& layer, const std::string& name) {
+                          const std::optional<LayerPart>& part, const std::string& layer,
+                          const std::string& name) {
   CheckpointLayer planned = {.options = rules.options,
                              .hidden_size = rules.hidden_size,
                              .inner_size = rules.inner_size,
                              .shared_inner_size = rules.shared_inner_size,
                              .num_experts = rules.routing.num_experts,
+                             .part = part.value_or(LayerPart()),
                              .prefix = layer + name};
   const std::string owner = layer + BlockOwner(name);
   PlanRouter(builder, block, rules, owner, planned.offsets);
-  PlanRouted(builder, block, owner, planned);
-  if (rules.shared_inner_size > 0) {
-    PlanShared(builder, block, rules, layer, owner, planned.offsets);
-  } else if (block.shared_gate != nullptr) {
+  PlanRouted(builder, block, owner, part, planned);
+  if (rules.shared_inner_size > 0) PlanShared(builder, block, rules, layer, owner, planned);
+  if (block.shared_gate != nullptr && !planned.offsets.shared.down.values) {
     builder.Leave(absl::StrCat(owner, block.shared_gate, "."));  // it has nothing to multiply
   }
   for (const std::string& start : Expand(layer, block.names, ".")) builder.RejectUnread(start);
   if (block.shared_beside != nullptr) {
     builder.RejectUnread(absl::StrCat(layer, block.shared_beside, "."));
+  }
+  // Until the tensors have been found, the config's number of experts could be anything.
+  if (!builder.status().ok()) return planned;
+  if (!part) {
+    planned.part.experts.resize(planned.num_experts);
+    std::iota(planned.part.experts.begin(), planned.part.experts.end(), 0);
+  } else if (!planned.IsWhole()) {
+    planned.offsets.expert_map =
+        builder.Allocate(DType::kI32, {planned.num_experts + planned.options.router.zero_experts});
   }
   planned.bytes = builder.bytes();
   return planned;

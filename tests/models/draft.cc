@@ -84,8 +84,9 @@ absl::Status Draft::Check(int layer) const {
   return checkpoint.ok() ? checkpoint->Layer(layer).status() : checkpoint.status();
 }
 
-LoadedLayer::LoadedLayer(const Checkpoint& checkpoint, int index, int threads)
-    : layer(Value(checkpoint.Layer(index))), block(layer.bytes, '\xFF') {
+LoadedLayer::LoadedLayer(const Checkpoint& checkpoint, int index, int threads,
+                         const std::optional<LayerPart>& part)
+    : layer(Value(checkpoint.Layer(index, part))), block(layer.bytes, '\xFF') {
   const auto write = [&](size_t /*position*/, size_t offset, std::span<const std::byte> bytes) {
     if (offset + bytes.size() > block.size()) return absl::OutOfRangeError("beyond the block");
     std::memcpy(block.data() + offset, bytes.data(), bytes.size());

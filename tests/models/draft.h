@@ -44,7 +44,8 @@ struct Draft {
 };
 
 struct LoadedLayer {
-  LoadedLayer(const Checkpoint& checkpoint, int index, int threads = 2);
+  LoadedLayer(const Checkpoint& checkpoint, int index, int threads = 2,
+              const std::optional<LayerPart>& part = {});
   LayerWeights weights() const { return layer.WeightsAt(block.data()); }
 
   CheckpointLayer layer;

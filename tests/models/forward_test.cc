@@ -8,6 +8,7 @@
 #include "moed/tests/models/draft.h"
 #include "moed/tests/reference/host_tensor.h"
 #include "moed/tests/reference/numbers.h"
+#include "moed/tests/reference/random.h"
 
 namespace moed::model_tests {
 namespace {
@@ -123,6 +124,48 @@ TEST_P(CheckpointForward, Fp8WithShortBlocksEqualsItsValuesInF32) {
   const HostTensor got = Value(RunLayer(*device_, {Value(fp8.Open()), 1}, ViewOf(x)));
   const HostTensor want = Value(RunLayer(*device_, {Value(plain.Open()), 1}, ViewOf(x)));
   EXPECT_LT(RelativeError(got, want.Values()), 7e-2);
+}
+
+// Ids 4 and 5 are zero experts.
+Draft WithZeroExperts() {
+  Draft draft{{{"model_type", "longcat_flash"},
+               {"num_layers", 1},
+               {"n_routed_experts", 4},
+               {"zero_expert_num", 2},
+               {"moe_topk", 3},
+               {"hidden_size", 16},
+               {"expert_ffn_hidden_size", 8}}};
+  reference::Random random(1);
+  const auto add = [&](const std::string& name, const Shape& shape) {
+    draft.tensors["model.layers.0.mlp." + name] = {
+        "F32", {shape.begin(), shape.end()}, random.Normal(DType::kF32, shape, 0.2).bytes()};
+  };
+  add("router.classifier.weight", {6, 16});
+  add("router.e_score_correction_bias", {6});
+  add("experts.gate_up_proj", {4, 16, 16});
+  add("experts.down_proj", {4, 16, 8});
+  return draft;
+}
+
+TEST_P(CheckpointForward, OnlyOnePartAddsTheZeroOrSharedExperts) {
+  const auto check = [&](const Checkpoint& checkpoint, const std::vector<LayerPart>& parts) {
+    const int index = checkpoint.moe_layers().front();
+    const LoadedLayer whole(checkpoint, index);
+    const HostTensor x = reference::Random(2).Normal(DType::kF32, {9, whole.layer.hidden_size});
+    HostTensor sum(DType::kF32, x.shape());
+    for (const LayerPart& part : parts) {
+      const HostTensor term = Value(RunLayer(*device_, {checkpoint, index, 2, part}, x.view()));
+      for (int64_t i = 0; i < sum.size(); ++i) sum.Set(i, sum[i] + term[i]);
+    }
+    EXPECT_LT(RelativeError(sum, Value(RunLayer(*device_, whole, x.view())).Values()), 1e-5);
+  };
+  const Checkpoint zeros = Value(WithZeroExperts().Open());
+  check(zeros, {{{1, 3}, true}, {{0, 2}, false}, {{}, false}});
+  check(zeros, {{{}, true}, {{0, 1, 2, 3}, false}});
+  check(Value(Checkpoint::Open(CaseModel("deepseek-v3-fp8"))),
+        {{{}, true}, {{0, 3, 7}, false}, {{1, 2, 4, 5, 6}, false}});
+  EXPECT_TRUE(IsInvalid(zeros.Layer(0, LayerPart{{1, 4}}), "experts: has 4"));
+  EXPECT_TRUE(IsInvalid(zeros.Layer(0, LayerPart{{1, 1}}), "experts: has 1"));
 }
 
 INSTANTIATE_TEST_SUITE_P(, CheckpointForward, testing::Values(DeviceKind::kCpu, DeviceKind::kCuda),

@@ -75,6 +75,11 @@ void ExpectStacksLoad(const StackedFamily& family, uint64_t experts, uint64_t hi
   EXPECT_FALSE(loaded.layer.options.experts.transposed);
   EXPECT_TRUE(Holds(loaded.weights().experts.gate_up.values, gate_up));
   EXPECT_TRUE(Holds(loaded.weights().experts.down.values, down));
+
+  const LoadedLayer last(Value(draft.Open()), 0, 2, LayerPart{{static_cast<int>(experts) - 1}});
+  const size_t bytes = down.data.size() / experts;
+  EXPECT_TRUE(Holds(last.weights().experts.down.values,
+                    {dtype, {1, hidden, inner}, down.data.substr(down.data.size() - bytes)}));
 }
 
 TEST(Layout, SquareStacksFollowTheFamilyAndNotTheShape) {
