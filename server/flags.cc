@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "moed/common/flags.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/server/runtime/batches/batch.h"
 #include "moed/server/transport/address.h"
 #include "moed/server/version.h"
 
@@ -70,6 +71,13 @@ bool ParseLayers(ModelChoice& model, Text text) {
          model.first_layer <= model.last_layer && model.last_layer <= kMost;
 }
 
+bool ParseShard(Shard& shard, Text text) {
+  const size_t slash = text.find('/');
+  return slash != Text::npos && absl::SimpleAtoi(text.substr(0, slash), &shard.index) &&
+         absl::SimpleAtoi(text.substr(slash + 1), &shard.count) && shard.index >= 0 &&
+         shard.index < shard.count && shard.count <= Shard::kMost;
+}
+
 bool ParseLogLevel(LogLevel& level, Text text) {
   constexpr std::array<Text, 4> kNames = {"debug", "info", "warning", "error"};
   const auto* name = std::ranges::find(kNames, text);
@@ -85,6 +93,14 @@ void AddServing(CLI::App& app, Flags& flags) {
   AddParsed(app, "--layers", "A-B", "a layer's number, or the first and the last as in 0-11",
             "serve only its MoE layers from A to B, both included (all)",
             std::bind_front(ParseLayers, std::ref(server.model)));
+  AddParsed(app, "--shard", "I/N",
+            absl::StrCat("I/N as in 0/2, with I from 0 to N - 1 and N up to ", Shard::kMost),
+            "hold only shard I of N of each layer's experts, counting from 0 (0/1)",
+            std::bind_front(ParseShard, std::ref(server.model.shard)));
+  app.add_option("--placement", server.model.shard.placement,
+                 "each shard's experts, from moectl place (an even split by index)")
+      ->type_name("FILE")
+      ->check(Expecting("a file's path", [](Text text) { return !text.empty(); }));
   AddParsed(app, "--listen", "ADDR,...",
             "a list of HOST:PORT or unix:PATH, with commas between them",
             "HOST:PORT or a socket's path; port 0 picks one (127.0.0.1:50051)",
@@ -118,8 +134,10 @@ void AddLimits(CLI::App& app, Limits& limits) {
   AddCount(app, "--streams", limits.lanes, 1, 256,
            "lanes: calls that run at once, each on its own CUDA stream (8)");
   AddCount(app, "--max-queue", limits.max_queue, 0, kMany, "calls that may wait for a lane (1024)");
+  AddCount(app, "--max-merged-tokens", limits.max_merged_tokens, 0, Batch::kMostTokens,
+           "of the Forward calls that run as one batch; 0 merges none (256)");
   AddCount(app, "--max-graphs", limits.max_graphs, 0, kMany,
-           "CUDA graphs for each lane; 0 for none (128 + 16 for each layer)");
+           "CUDA graphs for each lane; 0 for none (128 + 48 for each layer)");
   AddSize(app, "--max-message-bytes", limits.max_message_bytes,
           "of a request or a response (2GiB - 1)", Limits::kLargestMessage);
   AddSize(app, "--max-output-bytes", limits.max_output_bytes,
@@ -183,6 +201,8 @@ absl::StatusOr<Flags> ParseFlags(std::span<const std::string> arguments) {
   app.option_defaults()->group("Access");
   AddAccess(app, parsed.server.access);
   app.get_option("--layers")->needs("--model");
+  app.get_option("--shard")->needs("--model");
+  app.get_option("--placement")->needs("--shard");
   MOED_ASSIGN_OR_RETURN(parsed.text_to_print, flags::Parse(app, arguments));
   return parsed;
 }

@@ -47,9 +47,8 @@ class LoadingReport {
 
 absl::Status LoadWithProgress(ServedModel& model, Runtime& runtime, const Log& log,
                               const std::stop_token& stop) {
-  const std::string what =
-      absl::StrCat("layers ", model.LayerRanges(), " of ", model.checkpoint().model_type(), " (",
-                   InUnits(model.residents().bytes), ")");
+  const std::string what = absl::StrCat(model.Describe(), " of ", model.checkpoint().model_type(),
+                                        " (", InUnits(model.residents().bytes), ")");
   log.Write(LogLevel::kInfo, absl::StrCat("loading ", what, " from ", model.checkpoint().folder()));
   LoadingReport report(log);
   absl::Status status = model.Load(runtime, [&](uint64_t done, uint64_t total) {

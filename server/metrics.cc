@@ -4,6 +4,7 @@
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <deque>
@@ -129,24 +130,30 @@ void AddLimits(const Limits& limits, Scrape& scrape) {
 
 void AddLoad(LoadCounters& load, Scrape& scrape) {
   scrape.Begin(MetricType::Counter, "moed_expert_load_total", "Choices of an expert.");
-  const absl::StatusOr<std::vector<LoadCounter>> counters =
+  absl::StatusOr<std::vector<LoadCounter>> counters =
       load.Read("", LoadCounters::AfterReading::kKeep);
   if (!counters.ok()) return;
+  std::ranges::stable_partition(*counters, &LoadCounter::is_layers);  // so that the cap spares them
   size_t series = 0;
   for (const LoadCounter& counter : *counters) {
     if ((series += counter.totals.size()) > kMaxLoadSeries) return;
     for (size_t expert = 0; expert < counter.totals.size(); ++expert) {
+      if (counter.is_layers() && !counter.held[expert]) continue;
       scrape.Add(counter.totals[expert],
                  {{"counter", counter.name}, {"expert", absl::StrCat(expert)}});
     }
   }
 }
 
-void AddModel(const ServedModel& model, Scrape& scrape) {
+void AddModel(const ServedModel& model, const MergeUse& merging, Scrape& scrape) {
   scrape.Begin(MetricType::Gauge, "moed_model_info", "Always 1.");
-  scrape.Add(1, {{"type", model.checkpoint().model_type()}, {"fingerprint", model.fingerprint()}});
+  scrape.Add(1, {{"type", model.checkpoint().model_type()},
+                 {"fingerprint", model.fingerprint()},
+                 {"shard", absl::StrCat(model.shard().index, "/", model.shard().count)}});
   scrape.Gauge("moed_weight_bytes", "Memory of the layers' weights.", model.residents().bytes);
   scrape.Gauge("moed_loaded_weight_bytes", "The part that has been read.", model.loaded_bytes());
+  scrape.Counter("moed_batches_total", "Times that the device ran a layer.", merging.batches);
+  scrape.Counter("moed_batched_calls_total", "The Forward calls in them.", merging.calls);
   scrape.Begin(MetricType::Counter, "moed_forward_tokens_total", "Tokens that a layer answered.");
   for (const ServedModel::Layer& layer : model.layers()) {
     scrape.Add(layer.tokens.load(), {{"layer", absl::StrCat(layer.stored.index)}});
@@ -183,13 +190,13 @@ class Collector {
     AddCalls(scrape);
     AddTimes(scrape);
     scrape.Gauge("moed_running_calls", "Calls that hold a lane.", use.calls.running);
-    scrape.Gauge("moed_queued_calls", "Calls that wait for a lane.", use.calls.queued);
+    scrape.Gauge("moed_queued_calls", "Calls that wait for a lane or a batch.", use.calls.queued);
     scrape.Gauge("moed_open_exchanges", "Exchanges that are open.", use.open_exchanges);
     AddPools(use, scrape);
     AddGraphs(use.graphs, scrape);
     AddBuffers(use.buffers, scrape);
     AddLimits(runtime_.limits(), scrape);
-    if (model_ != nullptr) AddModel(*model_, scrape);
+    if (model_ != nullptr) AddModel(*model_, use.merging, scrape);
     AddLoad(runtime_.load_counters(), scrape);
     return std::move(scrape).Take();
   }

@@ -50,6 +50,9 @@ void Write(const CheckpointLayer& from, v1::Layer& to) {
   to.set_weight_format(from.format);
   to.set_weight_bytes(ResidentBytes(from));
   to.set_needs_choices(!from.needs_choices.empty());
+  to.mutable_experts()->Assign(from.part.experts.begin(), from.part.experts.end());
+  to.set_adds_shared(from.part.adds_shared);
+  to.set_expert_bytes(from.expert_bytes);
 }
 
 void Write(const ServedModel& from, v1::Model& to) {
@@ -60,6 +63,9 @@ void Write(const ServedModel& from, v1::Model& to) {
   to.mutable_moe_layers()->Assign(moe_layers.begin(), moe_layers.end());
   to.set_weight_bytes(from.residents().bytes);
   to.set_loaded(from.loaded());
+  to.set_shard(from.shard().index);
+  to.set_shards(from.shard().count);
+  to.set_holding(from.holding());
 }
 
 LoadCounters::AfterReading AfterReading(const v1::GetLoadRequest& request) {
@@ -89,6 +95,7 @@ v1::Limits LimitsMessage(const Limits& limits) {
   message.set_max_pinned_bytes(limits.max_pinned_bytes);
   message.set_streams(limits.lanes);
   message.set_max_queue(limits.max_queue);
+  message.set_max_merged_tokens(limits.max_merged_tokens);
   message.set_max_graphs(limits.max_graphs);
   message.set_max_load_counters(limits.max_load_counters);
   message.set_max_host_bytes(limits.max_host_bytes);
@@ -117,6 +124,8 @@ absl::Status Serve(const v1::GetInfoRequest& /*request*/, Serving& serving) {
   Write(use.pinned_pool, *response.mutable_pinned_pool());
   Write(use.graphs, *response.mutable_graphs());
   Write(use.buffers, *response.mutable_buffers());
+  response.mutable_merging()->set_batches(use.merging.batches);
+  response.mutable_merging()->set_calls(use.merging.calls);
   response.set_running_calls(use.calls.running);
   response.set_queued_calls(use.calls.queued);
   response.set_host_bytes(use.host_bytes);

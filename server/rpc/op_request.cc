@@ -43,15 +43,14 @@ class Handling {
   Handling(const OpRequest& op, Serving& serving)
       : op_(op), serving_(serving), runtime_(serving.runtime()) {}
 
-  absl::Status Serve() {
+  absl::Status Serve(absl::FunctionRef<absl::Status(AcceptOutputs)> run) {
     MOED_RETURN_IF_ERROR(ReadInputs());
     MOED_RETURN_IF_ERROR(Describe());
     MOED_RETURN_IF_ERROR(ChooseOutputs());
     MOED_RETURN_IF_ERROR(AskForLoad());
     MOED_RETURN_IF_ERROR(CheckOutputBytes());
     MOED_RETURN_IF_ERROR(CheckLeastResponse());
-    MOED_RETURN_IF_ERROR(
-        runtime_.Run(serving_.job(), op_.call, [this] { return ReserveResponse(); }));
+    MOED_RETURN_IF_ERROR(run([this] { return ReserveResponse(); }));
     MOED_RETURN_IF_ERROR(serving_.CheckBuffers());
     MOED_RETURN_IF_ERROR(CountLoad());  // after every other step that can fail
     Encode();
@@ -231,7 +230,14 @@ absl::StatusOr<OpSchema> OpSchema::Resolve(OpCall& call, const Descriptor& reque
 }
 
 absl::Status ServeOp(const OpRequest& op, Serving& serving) {
-  return Handling(op, serving).Serve();
+  return ServeOp(op, serving, [&](AcceptOutputs accept_outputs) {
+    return serving.runtime().Run(serving.job(), op.call, accept_outputs);
+  });
+}
+
+absl::Status ServeOp(const OpRequest& op, Serving& serving,
+                     absl::FunctionRef<absl::Status(AcceptOutputs)> run) {
+  return Handling(op, serving).Serve(run);
 }
 
 }  // namespace moed::server

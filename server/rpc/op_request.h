@@ -43,5 +43,8 @@ struct OpRequest {
 };
 
 absl::Status ServeOp(const OpRequest& op, Serving& serving);
+// `run` takes the place of Runtime::Run, once the call has been checked.
+absl::Status ServeOp(const OpRequest& op, Serving& serving,
+                     absl::FunctionRef<absl::Status(AcceptOutputs)> run);
 
 }  // namespace moed::server

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 
 #include "moed/kernels/core/limits.h"
@@ -46,6 +47,13 @@ class TypedCall final : public OpCall {
   Options& options() { return options_; }
   // For setting the resident ones.
   typename Op::Inputs& op_inputs() { return op_inputs_; }
+
+  std::unique_ptr<OpCall> Twin() const override {
+    auto twin = std::make_unique<TypedCall>();
+    twin->options_ = options_;
+    twin->op_inputs_ = op_inputs_;
+    return twin;
+  }
 
   absl::Status Describe(std::span<const std::string_view> want) override {
     if constexpr (kWritesRows) options_.unused_rows = UnusedRows::kTrimmed;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -28,10 +29,14 @@ absl::Status LoadCounters::CheckLocked(const std::string& name, size_t experts) 
   }
   const auto found = counters_.find(name);
   if (found == counters_.end()) {
-    if (counters_.size() < max_counters_) return absl::OkStatus();
+    if (counters_.size() - layers_ < max_counters_) return absl::OkStatus();
     return absl::ResourceExhaustedError(absl::StrCat("load_counter: ", Quoted(name),
                                                      " is new, but max_load_counters (",
                                                      max_counters_, ") already exist"));
+  }
+  if (found->second.is_layers()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "load_counter: ", Quoted(name), " is where Forward counts that layer; use another name"));
   }
   if (found->second.counts.size() == experts) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("load_counter: ", Quoted(name), " counts ",
@@ -52,6 +57,28 @@ absl::Status LoadCounters::Add(const std::string& name, std::span<const int64_t>
   return absl::OkStatus();
 }
 
+void LoadCounters::AddLayer(const std::string& name, int num_experts, std::span<const int> held) {
+  const std::vector<int64_t> zeros(num_experts);
+  LoadCounter counter{
+      .name = name, .counts = zeros, .totals = zeros, .held = std::vector<bool>(num_experts)};
+  for (const int expert : held) counter.held[expert] = true;
+  const std::lock_guard lock(mutex_);
+  counters_[name] = std::move(counter);
+  ++layers_;
+}
+
+void LoadCounters::AddChoices(const std::string& name, internal::IndexArray ids, int64_t slots) {
+  const std::lock_guard lock(mutex_);
+  LoadCounter& counter = counters_.at(name);
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    const int64_t expert = ids[slot];
+    if (expert < 0 || expert >= std::ssize(counter.held) || !counter.held[expert]) continue;
+    ++counter.counts[expert];
+    ++counter.totals[expert];
+  }
+  ++counter.calls;
+}
+
 absl::StatusOr<std::vector<LoadCounter>> LoadCounters::Read(const std::string& name,
                                                             AfterReading after) {
   const std::lock_guard lock(mutex_);
@@ -62,13 +89,13 @@ absl::StatusOr<std::vector<LoadCounter>> LoadCounters::Read(const std::string& n
         absl::StrCat("name: no call has counted its load in ", Quoted(name)));
   }
   std::vector<LoadCounter> counters;
-  for (auto entry = first; entry != last; ++entry) {
-    counters.push_back(entry->second);
-    if (after != AfterReading::kReset) continue;
+  for (auto entry = first; entry != last; ++entry) counters.push_back(entry->second);
+  for (auto entry = first; entry != last && after != AfterReading::kKeep;) {
     std::ranges::fill(entry->second.counts, 0);
     entry->second.calls = 0;
+    const bool removed = after == AfterReading::kRemove && !entry->second.is_layers();
+    entry = removed ? counters_.erase(entry) : std::next(entry);
   }
-  if (after == AfterReading::kRemove) counters_.erase(first, last);
   return counters;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "moed/kernels/core/arrays.h"
 
 namespace moed::server {
 
@@ -17,6 +18,9 @@ struct LoadCounter {
   std::vector<int64_t> counts;
   int64_t calls = 0;
   std::vector<int64_t> totals;  // never reset, as metrics must be
+  std::vector<bool> held;       // of a layer's counter: the experts that it counts. Else empty
+
+  bool is_layers() const { return !held.empty(); }
 };
 
 // Named running counts of choices per expert. They live on the host, so that a call is counted
@@ -32,6 +36,10 @@ class LoadCounters {
   absl::Status Check(const std::string& name, size_t experts);
   // Makes the counter if it is new. Changes nothing on failure.
   absl::Status Add(const std::string& name, std::span<const int64_t> counts);
+  // Makes a layer's counter, which the limit does not count, Add refuses, and Read never removes.
+  void AddLayer(const std::string& name, int num_experts, std::span<const int> held);
+  // Counts one call of that layer. The ids may be anything.
+  void AddChoices(const std::string& name, internal::IndexArray ids, int64_t slots);
   // The counter of that name, or all of them for an empty name.
   absl::StatusOr<std::vector<LoadCounter>> Read(const std::string& name, AfterReading after);
 
@@ -41,6 +49,7 @@ class LoadCounters {
   const size_t max_counters_;
   std::mutex mutex_;
   std::map<std::string, LoadCounter> counters_;
+  size_t layers_ = 0;  // among them
 };
 
 }  // namespace moed::server

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "moed/server/runtime/base/quota.h"
 #include "moed/server/runtime/base/server_limits.h"
+#include "moed/server/runtime/batches/batch_queue.h"
 #include "moed/server/runtime/buffers/buffers.h"
 #include "moed/server/runtime/devices/device.h"
 #include "moed/server/runtime/lanes/lane.h"
@@ -19,11 +20,17 @@
 
 namespace moed::server {
 
+struct MergeUse {
+  uint64_t batches = 0;
+  uint64_t calls = 0;
+};
+
 struct RuntimeUse {
   PoolUse device_pool;
   PoolUse pinned_pool;
   GraphUse graphs;
   QueueUse calls;
+  MergeUse merging;
   BufferUse buffers;
   uint64_t host_bytes = 0;
   uint64_t open_exchanges = 0;
@@ -53,6 +60,9 @@ class Runtime {
   absl::Status Run(const Job& job, OpCall& call, AcceptOutputs accept_outputs);
   absl::Status Read(const Job& job, BufferSpan from, Bytes& to);
   absl::Status Write(const Job& job, const Pieces& from, BufferSpan to);
+  // Runs a call of the resident layer at that position, in a batch with others if it can. It blocks
+  // the calling thread, though the thread of another call may do the work.
+  absl::Status RunLayer(const Job& job, int position, OpCall& call);
 
   // As Buffers::Create, but the pool's idle memory gives way to it.
   absl::StatusOr<Handle> CreateBuffer(uint64_t size, Buffers::Lease lease);
@@ -75,11 +85,17 @@ class Runtime {
   const DeviceInfo& device() const { return device_->info(); }
   const Limits& limits() const { return limits_; }  // with the defaults worked out
   RuntimeUse use() const;
+  // That can be running or waiting at once, each of which blocks a thread.
+  int MostCalls() const;
 
  private:
-  Runtime(std::unique_ptr<Device> device, const Limits& limits, OnLost on_lost);
+  Runtime(std::unique_ptr<Device> device, const Limits& limits, int layers, OnLost on_lost);
 
-  absl::Status WithLane(const Job& job, absl::FunctionRef<absl::Status(Lane&)> work);
+  absl::Status RunOn(LaneQueue& lanes, const Job& job, OpCall& call, AcceptOutputs accept_outputs);
+  absl::Status RunBatchOn(LaneQueue& lanes, const Job& job, OpCall& call,
+                          AcceptOutputs accept_outputs, size_t calls);
+  absl::Status WithLane(LaneQueue& lanes, const Job& job,
+                        absl::FunctionRef<absl::Status(Lane&)> work);
   // Must precede freeing any memory that a job has used.
   void ForgetGraphs(std::span<const std::byte> memory);
 
@@ -98,6 +114,13 @@ class Runtime {
   ChunkPool chunks_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   LaneQueue queue_;
+  // Batches have one of the lanes to themselves, unless it is the only one. So they never wait
+  // behind long calls, and each of their graphs is captured once.
+  const bool batches_have_lane_;
+  LaneQueue batch_lane_{/*max_waiting=*/0};
+  BatchQueue batches_;
+  std::atomic<uint64_t> batches_run_ = 0;
+  std::atomic<uint64_t> calls_batched_ = 0;
   Buffers buffers_;  // last, since freeing a buffer visits the lanes
 };
 

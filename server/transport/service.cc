@@ -51,8 +51,8 @@ class RawService final : public Service, private grpc::Service {
     server_ = server.c_server();
     const Limits& limits = state_.runtime.limits();
     pollers_.emplace(arrivals_->cq(),
-                     limits.lanes + limits.max_queue + limits.max_exchanges +
-                         PublicCall::kMostWaiting + kSpareThreads,
+                     state_.runtime.MostCalls() + limits.max_exchanges + PublicCall::kMostWaiting +
+                         kSpareThreads,
                      state_.spinning, std::bind_front(&RawService::OnArrival, this));
     if (!pollers_->Start()) return NoThread();
     for (size_t method = 0; method <= registered_.size(); ++method) {

@@ -11,7 +11,8 @@ say "The dashboard"
 server=unix:$scratch/moed.sock
 metrics=127.0.0.1:$(free_port)
 prometheus=127.0.0.1:$(free_port)
-build/moed --device=cpu --listen="$server" --metrics-listen="$metrics" --log-level=error &
+build/moed --device=cpu --listen="$server" --metrics-listen="$metrics" --log-level=error \
+  --model=tests/cases/layers/mixtral/model &
 sed "s/moed:9464/$metrics/; s/15s/500ms/" deploy/prometheus.yaml >"$scratch/prometheus.yaml"
 prometheus --config.file="$scratch/prometheus.yaml" --storage.tsdb.path="$scratch/data" \
   --web.listen-address="$prometheus" 2>"$scratch/prometheus.log" &
@@ -19,11 +20,13 @@ eventually 20 build/moectl health --server="$server"
 
 get() { curl --silent --show-error --fail-with-body --noproxy '*' "$@"; }
 
-# Rates need calls between scrapes: a good one and a bad one.
+# Rates need calls between scrapes: good ones and a bad one.
 answers() {
   local route=(build/moectl route --server="$server" --model=tests/cases/routers/mixtral
     --in=tests/cases/routers/mixtral/in.safetensors --out="$scratch/out")
-  "${route[@]}" --options='{"load_counter": "layer0"}' &&
+  build/moectl forward --server="$server" --layer=1 --in=tests/cases/layers/mixtral/in.safetensors \
+    --out="$scratch/out" &&
+    "${route[@]}" --options='{"load_counter": "layer0"}' &&
     ! "${route[@]}" --options='{"router": {"top_k": 0}}' &&
     get "$prometheus/api/v1/query" --data-urlencode query="$1" |
     jq --exit-status 'any(.data.result[]; .value[1] | test("^[0-9]"))'

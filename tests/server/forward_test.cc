@@ -136,14 +136,17 @@ TEST_P(Layers, InfoDescribesTheModel) {
   EXPECT_EQ(model.layers(0).weight_bytes(), model.weight_bytes());
   EXPECT_OK(StatusOf(kDeepSeek.Call("fingerprint: \"" + model.fingerprint() + "\"")));
   EXPECT_FALSE(model.fingerprint().empty());
+  EXPECT_FALSE(model.holding().empty());
   model.clear_fingerprint();
+  model.clear_holding();
   model.clear_weight_bytes();
   model.mutable_layers(0)->clear_weight_bytes();
   EXPECT_EQ(
       OneLine(model),
       R"(type: "deepseek_v3" layers { index: 1 prefix: "model.layers.1.mlp" hidden_size: 256 )"
       R"(inner_size: 256 shared_inner_size: 256 num_experts: 8 top_k: 2 weight_format: "fp8" )"
-      R"(} moe_layers: 1 loaded: true)");
+      R"(experts: 0 experts: 1 experts: 2 experts: 3 experts: 4 experts: 5 experts: 6 experts: 7 )"
+      R"(adds_shared: true expert_bytes: 196656 } moe_layers: 1 loaded: true shards: 1)");
 }
 
 TEST_P(Layers, ServersThatSplitTheLayersAgreeWithOneThatHasAll) {
@@ -194,31 +197,45 @@ TEST_P(Layers, ABadCallIsRefusedByName) {
   }
 }
 
-TEST_P(Layers, EachLayerOfADeepModelKeepsAGraphForEachSize) {
-  constexpr std::array kSizes = {1, 3, 16};
-  const MadeModel made{.layers = 58};
+TEST_P(Layers, EachLayerOfADeepModelReplaysGraphsAtSizesThatItHasNotSeen) {
+  const MadeModel made{.layers = 100};
   const Folder folder;
   const std::string path = made.WriteTo(folder.Path("model"));
-  const auto answers = [&](uint64_t seed) {
+  const auto answers = [&](std::initializer_list<int> sizes) {
     std::vector<HostTensor> all;
-    for (const int tokens : kSizes) {
+    for (const int tokens : sizes) {
       for (int layer = 0; layer < made.layers; ++layer) {
-        all.push_back(AnswerX(made.Call(layer, tokens, seed)));
+        all.push_back(AnswerX(made.Call(layer, tokens, /*seed=*/tokens)));
       }
     }
     return all;
   };
   ASSERT_NO_FATAL_FAILURE(Serve({path}, {.lanes = 1, .max_graphs = 0}));
-  const std::vector<HostTensor> eager = answers(3);
+  const std::vector<HostTensor> eager = answers({1, 5, 15, 19});
   ASSERT_NO_FATAL_FAILURE(Serve({path}));
-  answers(1);
-  answers(2);
-  EXPECT_TRUE(answers(3) == eager);
+  answers({1, 6, 13, 24});
+  answers({1, 6, 16, 17});
+  EXPECT_TRUE(answers({1, 5, 15, 19}) == eager);
   const v1::GraphUse graphs = Info().graphs();
   const uint64_t each = HasGraphs() ? eager.size() : 0;
   EXPECT_EQ(graphs.captures(), each);
   EXPECT_EQ(graphs.replays(), each);
   EXPECT_EQ(graphs.cached(), each);
+}
+
+TEST_P(Layers, AllSizesOfABatchShareSixteenGraphs) {
+  const MadeModel made{.layers = 1};
+  const Folder folder;
+  ASSERT_NO_FATAL_FAILURE(Serve({made.WriteTo(folder.Path("model"))}));
+  OpCase call = made.Call(0, 256, 1);
+  const HostTensor x = call.inputs["x"];
+  const HostTensor whole = AnswerX(call);
+  for (int turn = 0; turn < 256 + 4; ++turn) {
+    const int tokens = 1 + turn % 256;
+    call.inputs["x"] = x.Rows(256 - tokens, tokens);
+    EXPECT_TRUE(AnswerX(call) == whole.Rows(256 - tokens, tokens)) << tokens;
+  }
+  EXPECT_EQ(Info().graphs().cached(), HasGraphs() ? 16 : 0);
 }
 
 TEST_P(Layers, ConcurrentClientsGetTheBitsOfALoneOne) {
@@ -244,7 +261,7 @@ TEST_P(LayerTraffic, TheTokensCrossTheBusOnceAndTheWeightsNever) {
   ASSERT_NO_FATAL_FAILURE(Serve({kQwen.model()}));
   const SharedObject shared(1 << 20);
   const std::string slice = Slice(buffers().ImportedHandle(shared.Region()));
-  for (const int tokens : {1, 300, 2100}) {
+  for (const int tokens : {1, 16, 300, 2100}) {
     const HostTensor x = reference::Random(1).Normal(DType::kBF16, {tokens, 64});
     const std::string form = absl::StrCat("dtype: DTYPE_BF16 shape: [", tokens, ", 64]");
     for (const OpCase& call : {OpCase{"Forward", "layer: 1", {{"x", x}}},

@@ -48,8 +48,8 @@ class About : public ServerTest {
 
 TEST_P(About, InfoDescribesTheDeviceAndTheLimits) {
   const std::string first_id = Info().server_id();
-  Restart(
-      {1 << 20, 2 << 20, 64 << 20, 3, 4, 5, 6, 7 << 20, 80 << 20, 9, 10, 11, 12, 13, 14, 15, 16});
+  Restart({1 << 20, 2 << 20, 64 << 20, 3, 4, 5, 6, 7 << 20, 80 << 20, 9, 10, 11, 12, 13, 14, 15, 16,
+           17});
   const v1::GetInfoResponse info = Info();
   SCOPED_TRACE(OneLine(info));
   EXPECT_EQ(info.version(), server::kVersion);
@@ -62,7 +62,7 @@ TEST_P(About, InfoDescribesTheDeviceAndTheLimits) {
             "max_pinned_bytes: 83886080 streams: 3 max_queue: 4 max_graphs: 5 max_load_counters: 6 "
             "max_host_bytes: 7340032 max_buffer_bytes: 9 max_buffers: 10 max_region_bytes: 11 "
             "max_regions: 12 max_exchanges: 13 lease_seconds: 14 max_lease_seconds: 86400 "
-            "send_timeout_seconds: 15 max_connections: 16");
+            "send_timeout_seconds: 15 max_connections: 16 max_merged_tokens: 17");
   EXPECT_EQ(info.device_pool().allocations(), 3);
   EXPECT_EQ(info.pinned_pool().allocations(), HasGraphs() ? 3 : 0);
 }

@@ -41,6 +41,21 @@ std::map<std::string, double> Scrape(const std::string& address) {
 
 using Metrics = ServerTest;
 
+TEST_P(Metrics, ShowAShardsLoadAndItsBatches) {
+  RestartWith({.metrics_listen = "127.0.0.1:0", .model = {.name = kQwen.model(), .shard = {1, 2}}});
+  ASSERT_TRUE(Eventually([&] { return Health(connection()) == "SERVING"; }));
+  const std::vector<double> ids = Answer(kQwen.Call(R"(want: "ids")"))["ids"].Values();
+  EXPECT_OK(StatusOf(kQwen.Call()));
+  const std::map<std::string, double> series = Scrape(server().metrics_address());
+  EXPECT_EQ(series.at(R"(moed_expert_load_total{counter="layer/1",expert="9"})"),
+            std::ranges::count(ids, 9));
+  EXPECT_EQ(series.at(R"(moed_expert_load_total{counter="layer/0",expert="9"})"), 0);
+  EXPECT_FALSE(series.contains(R"(moed_expert_load_total{counter="layer/1",expert="7"})"));
+  EXPECT_EQ(series.at(R"(moed_forward_tokens_total{layer="1"})"), 19);
+  EXPECT_EQ(series.at("moed_batches_total"), 1);
+  EXPECT_EQ(series.at("moed_batched_calls_total"), 1);
+}
+
 TEST_P(Metrics, CountCallsErrorsStagesGraphsAndLoad) {
   RestartWith({.limits = {.lanes = 1}, .metrics_listen = "127.0.0.1:0"});
   const OpCase counted{"Route", R"(router { top_k: 1 } logits { shape: [1, 2] floats: [0, 1] }
@@ -81,7 +96,9 @@ TEST_P(Metrics, DescribeTheModelAndCountEachLayersTokens) {
       {R"(moed_calls_total{method="Forward",code="OK"})", 2},
       {R"(moed_forward_tokens_total{layer="0"})", 0},
       {R"(moed_forward_tokens_total{layer="1"})", 2 * 19},
-      {R"(moed_model_info{type="qwen3_moe",fingerprint=")" + model.fingerprint() + "\"}", 1},
+      {R"(moed_model_info{type="qwen3_moe",fingerprint=")" + model.fingerprint() +
+           R"(",shard="0/1"})",
+       1},
       {"moed_weight_bytes", model.weight_bytes()},
       {"moed_loaded_weight_bytes", model.weight_bytes()}};
   for (const auto& [name, value] : expected) {

@@ -24,6 +24,13 @@ class StageClock {
     last_ = now;
   }
 
+  // For a call that has waited for `other` to start, and has then shared its stages.
+  void Join(const StageClock& other) {
+    times_[static_cast<size_t>(Stage::kQueue)] += other.start_ - last_;
+    for (size_t stage = 0; stage < times_.size(); ++stage) times_[stage] += other.times_[stage];
+    last_ = other.last_;
+  }
+
   Clock::duration operator[](Stage stage) const { return times_[static_cast<size_t>(stage)]; }
   Clock::duration total() const { return last_ - start_; }
 
@@ -32,6 +39,9 @@ class StageClock {
   Clock::time_point last_ = start_;
   std::array<Clock::duration, kStageNames.size()> times_{};
 };
+
+// gRPC cannot wake a handler when its client leaves, so a job that waits asks this often.
+constexpr std::chrono::milliseconds kAbandonedInterval(20);
 
 // What the runtime needs of any call that it gives a lane.
 struct Job {

@@ -28,6 +28,7 @@ struct Limits {
   int lease_seconds = 300;
   int send_timeout_seconds = 60;
   int max_connections = kByDefault;
+  int max_merged_tokens = 256;
 };
 
 }  // namespace moed::server

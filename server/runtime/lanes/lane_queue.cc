@@ -1,16 +1,9 @@
 #include "moed/server/runtime/lanes/lane_queue.h"
 
-#include <chrono>
-
 #include "absl/strings/str_cat.h"
+#include "moed/server/runtime/base/job.h"
 
 namespace moed::server {
-namespace {
-
-// gRPC's synchronous API cannot wake a handler when its client leaves, so waiters ask this often.
-constexpr std::chrono::milliseconds kPollInterval(20);
-
-}  // namespace
 
 void LaneQueue::Add(Lane& lane) {
   const std::lock_guard lock(mutex_);
@@ -33,7 +26,7 @@ absl::StatusOr<LaneQueue::Lease> LaneQueue::Acquire(absl::FunctionRef<bool()> ab
   waiters_.push_back(&waiter);
   while (true) {
     const bool served =
-        waiter.served.wait_for(lock, kPollInterval, [&] { return waiter.lane != nullptr; });
+        waiter.served.wait_for(lock, kAbandonedInterval, [&] { return waiter.lane != nullptr; });
     lock.unlock();
     if (abandoned()) break;
     if (served) return Lease(waiter.lane, GiveBack{this});

@@ -3,6 +3,7 @@
 
 #include <any>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -24,6 +25,13 @@ struct BufferSpan {
 
 // One of an op's inputs or outputs, present or not.
 struct Field {
+  bool OnHost() const { return buffer.data == nullptr || buffer.on_host; }
+  // What its request or its buffer holds, if that is on the host.
+  Pieces HostBytes() const {
+    if (buffer.data == nullptr) return source;
+    return {{reinterpret_cast<const char*>(buffer.data), buffer.size}};
+  }
+
   std::string_view name;
   Tensor* tensor = nullptr;  // has no data until the call runs
   Role role = Role::kChecked;
@@ -68,6 +76,8 @@ class OpCall {
   TensorList& residents() { return residents_; }
   bool UsesResidents() const { return !residents_.empty(); }
 
+  // A new call with the same options and inputs, whose fields have no source, buffer or sink.
+  virtual std::unique_ptr<OpCall> Twin() const = 0;
   // Checks the call, and shapes the outputs in `want`, or the default ones when it is empty.
   virtual absl::Status Describe(std::span<const std::string_view> want) = 0;
   // Also makes the output of this name or role. Null if the described call has none.

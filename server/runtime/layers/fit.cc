@@ -23,8 +23,8 @@ std::string WaysToFit(std::span<const CheckpointLayer> layers, uint64_t room,
                          InUnits(ResidentBytes(layers[0])), " and does not fit.")
           : absl::StrCat("Split the layers among several servers: --layers=", layers[0].index, "-",
                          layers[fitting - 1].index, " fits here.");
-  if (device.shares_host_memory) return advice;
-  return advice + " --device=cpu serves from the host's memory instead.";
+  if (!device.shares_host_memory) advice += " --device=cpu serves from the host's memory instead.";
+  return advice + " --shard=I/N splits each layer's experts among N servers.";
 }
 
 }  // namespace

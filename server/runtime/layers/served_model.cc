@@ -22,6 +22,11 @@ absl::Status BlameModelFlag(const absl::Status& status) {
   return {status.code(), absl::StrCat("--model: ", status.message())};
 }
 
+std::string InQuotes(const std::string& text) {
+  constexpr size_t kMostShown = 128;
+  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kMostShown)), "\"");
+}
+
 std::string DescribeMoeLayers(const Checkpoint& checkpoint) {
   return absl::StrCat("the MoE layers of this ", checkpoint.model_type(), " checkpoint are ",
                       checkpoint.moe_layers().empty() ? "none" : AsRanges(checkpoint.moe_layers()));
@@ -61,20 +66,26 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ServedModel::Open(const ModelChoice
   absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(choice.name);
   if (!checkpoint.ok()) return BlameModelFlag(checkpoint.status());
   MOED_ASSIGN_OR_RETURN(std::vector<CheckpointLayer> layers, ChooseLayers(*checkpoint, choice));
-  MOED_ASSIGN_OR_RETURN(const Residents residents, FitOnDevice(layers, device, limits));
   absl::StatusOr<std::string> fingerprint = checkpoint->Fingerprint();
   if (!fingerprint.ok()) return BlameModelFlag(fingerprint.status());
-  return std::unique_ptr<ServedModel>(new ServedModel(*std::move(checkpoint), std::move(layers),
-                                                      residents, *std::move(fingerprint)));
+  MOED_RETURN_IF_ERROR(KeepShard(*checkpoint, *fingerprint, choice.shard, layers));
+  MOED_ASSIGN_OR_RETURN(const Residents residents, FitOnDevice(layers, device, limits));
+  return std::unique_ptr<ServedModel>(new ServedModel(
+      *std::move(checkpoint), std::move(layers), residents, *std::move(fingerprint), choice.shard));
 }
 
 ServedModel::ServedModel(Checkpoint checkpoint, std::vector<CheckpointLayer> stored,
-                         Residents residents, std::string fingerprint)
+                         Residents residents, std::string fingerprint, Shard shard)
     : checkpoint_(std::move(checkpoint)),
       stored_(std::move(stored)),
       residents_(residents),
-      fingerprint_(std::move(fingerprint)) {
-  for (const CheckpointLayer& layer : stored_) layers_.emplace_back(layer);
+      fingerprint_(std::move(fingerprint)),
+      shard_(std::move(shard)),
+      holding_(HoldingOf(stored_)) {
+  for (const CheckpointLayer& layer : stored_) {
+    layers_.emplace_back(layer, static_cast<int>(layers_.size()),
+                         absl::StrCat("layer/", layer.index));
+  }
 }
 
 absl::Status ServedModel::Load(Runtime& runtime, const Progress& progress) {
@@ -83,6 +94,8 @@ absl::Status ServedModel::Load(Runtime& runtime, const Progress& progress) {
   for (Layer& layer : layers_) {
     blocks.push_back(std::exchange(next, next + ResidentBytes(layer.stored)));
     layer.weights = layer.stored.WeightsAt(blocks.back());
+    runtime.load_counters().AddLayer(layer.load_counter, layer.stored.num_experts,
+                                     layer.stored.part.experts);
   }
   MOED_ASSIGN_OR_RETURN(const std::unique_ptr<Uploader> uploader, runtime.NewUploader());
   std::mutex reporting;
@@ -104,12 +117,17 @@ absl::Status ServedModel::Load(Runtime& runtime, const Progress& progress) {
 }
 
 absl::StatusOr<const ServedModel::Layer*> ServedModel::Find(int index,
-                                                            const std::string& fingerprint) const {
+                                                            const std::string& fingerprint,
+                                                            const std::string& holding) const {
   if (!fingerprint.empty() && fingerprint != fingerprint_) {
-    constexpr size_t kMostShown = 128;
     return absl::FailedPreconditionError(
-        absl::StrCat("fingerprint: is \"", absl::CHexEscape(fingerprint.substr(0, kMostShown)),
-                     "\", but this server has another checkpoint, with \"", fingerprint_, "\""));
+        absl::StrCat("fingerprint: is ", InQuotes(fingerprint),
+                     ", but this server has another checkpoint, with ", InQuotes(fingerprint_)));
+  }
+  if (!holding.empty() && holding != holding_) {
+    return absl::FailedPreconditionError(absl::StrCat("holding: is ", InQuotes(holding),
+                                                      ", but this server holds ", Describe(),
+                                                      ", with ", InQuotes(holding_)));
   }
   if (!std::ranges::binary_search(checkpoint_.moe_layers(), index)) {
     return absl::InvalidArgumentError(
@@ -132,6 +150,11 @@ std::string ServedModel::LayerRanges() const {
   indices.reserve(stored_.size());
   for (const CheckpointLayer& layer : stored_) indices.push_back(layer.index);
   return AsRanges(indices);
+}
+
+std::string ServedModel::Describe() const {
+  if (shard_.count == 1) return "layers " + LayerRanges();
+  return absl::StrCat("shard ", shard_.index, "/", shard_.count, " of layers ", LayerRanges());
 }
 
 }  // namespace moed::server

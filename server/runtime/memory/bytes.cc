@@ -35,14 +35,25 @@ void Bytes::Append(Bytes other) {
 std::string Bytes::ToString() const {
   std::string whole;
   whole.reserve(size_);
-  for (const Part& part : parts_) {
-    if (const auto* chunk = std::get_if<Chunk>(&part)) {
-      whole.append(reinterpret_cast<const char*>(chunk->bytes().data()), chunk->bytes().size());
-    } else {
-      whole.append(std::get<std::string>(part));
-    }
-  }
+  for (const std::string_view piece : Slice(0, size_)) whole.append(piece);
   return whole;
+}
+
+Pieces Bytes::Slice(size_t offset, size_t size) const {
+  Pieces pieces;
+  for (const Part& part : parts_) {
+    const auto* chunk = std::get_if<Chunk>(&part);
+    const std::string_view whole =
+        chunk == nullptr ? std::string_view(std::get<std::string>(part))
+                         : std::string_view(reinterpret_cast<const char*>(chunk->bytes().data()),
+                                            chunk->bytes().size());
+    const size_t skipped = std::min(offset, whole.size());
+    const std::string_view piece = whole.substr(skipped, size);
+    offset -= skipped;
+    size -= piece.size();
+    if (!piece.empty()) pieces.push_back(piece);
+  }
+  return pieces;
 }
 
 }  // namespace moed::server

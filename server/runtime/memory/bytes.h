@@ -33,6 +33,8 @@ class Bytes {
 
   size_t size() const { return size_; }
   std::string ToString() const;
+  // Views of `size` bytes from `offset` on, which last until the next Append.
+  Pieces Slice(size_t offset, size_t size) const;
   Parts TakeParts() && { return std::move(parts_); }
 
  private:
