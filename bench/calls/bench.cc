@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "moed/bench/calls/pcie.h"
+#include "moed/bench/calls/walker.h"
 #include "moed/bench/calls/workloads.h"
 #include "moed/client/cpp/transport/address.h"
 #include "moed/kernels/core/status_macros.h"
@@ -28,7 +29,13 @@ struct Case {
   bool open_loop = false;
 };
 
-std::vector<Case> CasesFor(bool unix_socket) {
+// Whether a worker can call all of the server's layers with only its tokens.
+bool RunsWholeLayers(const v1::Model& model) {
+  return model.layers_size() > 0 && model.shards() <= 1 &&
+         std::ranges::none_of(model.layers(), &v1::Layer::needs_choices);
+}
+
+std::vector<Case> CasesFor(bool unix_socket, const v1::Model& model) {
   using enum Work;
   using enum Rpc;
   using enum Place;
@@ -53,6 +60,14 @@ std::vector<Case> CasesFor(bool unix_socket) {
   };
   if (!unix_socket)
     cases.push_back({"layer/rows-sent/T:4096", {kLayer, kUnary, kHostWithRows, 4096}});
+  if (!RunsWholeLayers(model)) return cases;
+  for (const int tokens : {1, 16}) {
+    cases.push_back({absl::StrCat("forward/T:", tokens), {kForward, kStream, kInline, tokens}});
+  }
+  for (const int workers : {1, 16, 64}) {
+    cases.push_back(
+        {absl::StrCat("walk/workers:", workers), {kWalk, kStream, kInline, 1}, workers});
+  }
   return cases;
 }
 
@@ -70,6 +85,8 @@ struct Result {
   Samples calls;
   Samples echoes;
   std::optional<double> pinned_gb_per_s;
+  std::optional<double> device_us;
+  std::optional<double> calls_per_batch;  // of a walk, each of whose steps is one token
 
   double GbPerSecond() const { return bytes_per_call * calls.PerSecond() / 1e9; }
 };
@@ -86,6 +103,11 @@ nlohmann::ordered_json Json(Result& result) {
                                    {"echo_p99_us", result.echoes.Percentile(99)},
                                    {"echo_calls_per_s", result.echoes.PerSecond()}};
   if (result.pinned_gb_per_s.has_value()) object["pinned_gb_per_s"] = *result.pinned_gb_per_s;
+  if (result.device_us.has_value()) object["device_p50_us"] = *result.device_us;
+  if (result.calls_per_batch.has_value()) {
+    object["tokens_per_s"] = result.calls.PerSecond();
+    object["calls_per_batch"] = *result.calls_per_batch;
+  }
   return object;
 }
 
@@ -100,10 +122,16 @@ void PrintHeading(const std::string& address, const v1::GetInfoResponse& info,
 }
 
 void PrintRow(Result& result) {
-  absl::PrintF("%-34s %10.1f %10.1f %9.1f %7.2f | %10.1f %10.1f %9.1f\n", result.name,
+  absl::PrintF("%-34s %10.1f %10.1f %9.1f %7.2f | %10.1f %10.1f %9.1f", result.name,
                result.calls.Percentile(50), result.calls.Percentile(99), result.calls.PerSecond(),
                result.GbPerSecond(), result.echoes.Percentile(50), result.echoes.Percentile(99),
                result.echoes.PerSecond());
+  if (result.device_us.has_value()) absl::PrintF(" | %.1f us on the device", *result.device_us);
+  if (result.calls_per_batch.has_value()) {
+    absl::PrintF(" | %.1f tokens/s, %.1f calls in a batch", result.calls.PerSecond(),
+                 *result.calls_per_batch);
+  }
+  absl::PrintF("\n");
   std::fflush(stdout);
 }
 
@@ -125,14 +153,15 @@ class Bench {
       if (measured.ok()) pinned_gb_per_s_ = *measured;
     }
     if (!options_.json) PrintHeading(address, info, pinned_gb_per_s_);
-    for (const Case& each : CasesFor(unix_socket)) {
+    for (const Case& each : CasesFor(unix_socket, info.model())) {
       Result result = {sockets_.size() > 1 ? absl::StrCat(each.name, "/", socket) : each.name,
                        socket};
       if (!Matches(each.name, options_.filter) && !Matches(result.name, options_.filter)) {
         continue;
       }
       if (each.recipe.place == Place::kShared) result.pinned_gb_per_s = pinned_gb_per_s_;
-      MOED_RETURN_IF_ERROR(Report(RunCase(each, address, unix_socket, result), result));
+      MOED_RETURN_IF_ERROR(
+          Report(RunCase(each, {address, unix_socket, info.model()}, result), result));
     }
     return absl::OkStatus();
   }
@@ -146,6 +175,12 @@ class Bench {
   }
 
  private:
+  struct Target {
+    const std::string& address;
+    bool unix_socket;
+    const v1::Model& model;
+  };
+
   absl::Status Report(const absl::Status& status, Result& result) {
     // The server allows no shared memory on this socket, or has lower limits than the case needs.
     if (absl::IsPermissionDenied(status) || absl::IsResourceExhausted(status)) {
@@ -158,19 +193,44 @@ class Bench {
     return absl::OkStatus();
   }
 
-  absl::Status RunCase(const Case& chosen, const std::string& address, bool unix_socket,
-                       Result& result) const {
+  absl::StatusOr<std::unique_ptr<Workload>> MakeWorkload(const Recipe& recipe, const Target& target,
+                                                         int seed) const {
+    if (recipe.work != Work::kForward && recipe.work != Work::kWalk) {
+      return Workload::Make(recipe, target.address, client_);
+    }
+    const int calls = recipe.work == Work::kWalk ? target.model.layers_size() : 1;
+    return std::make_unique<Walker>(Client(target.address, client_), target.model, recipe.tokens,
+                                    calls, seed);
+  }
+
+  absl::Status RunCase(const Case& chosen, const Target& target, Result& result) const {
     std::vector<std::unique_ptr<Workload>> workloads(chosen.clients);
     std::vector<Step> calls;
     std::vector<Step> echoes;
     for (std::unique_ptr<Workload>& workload : workloads) {
-      MOED_ASSIGN_OR_RETURN(workload, Workload::Make(chosen.recipe, address, client_));
+      MOED_ASSIGN_OR_RETURN(workload,
+                            MakeWorkload(chosen.recipe, target, static_cast<int>(calls.size())));
       MOED_RETURN_IF_ERROR(calls.emplace_back([&workload] { return workload->Run(); })());
-      echoes.push_back(echo_.Connect(unix_socket, chosen.recipe.rpc, workload->Trips()));
+      echoes.push_back(echo_.Connect(target.unix_socket, chosen.recipe.rpc, workload->Trips()));
       MOED_RETURN_IF_ERROR(echoes.back()());
     }
+    MOED_RETURN_IF_ERROR(chosen.recipe.work == Work::kWalk
+                             ? MeasureWalks(calls, echoes, target, result)
+                             : MeasureInTurns(calls, echoes, chosen.open_loop, result));
+    if (chosen.recipe.work == Work::kForward) {
+      MOED_ASSIGN_OR_RETURN(
+          result.device_us,
+          static_cast<Walker&>(*workloads.front()).DeviceMicroseconds(options_.time / kRounds));
+    }
+    result.bytes_per_call = workloads.front()->BytesMoved();
+    for (const auto& workload : workloads) MOED_RETURN_IF_ERROR(workload->CheckAnswer());
+    return absl::OkStatus();
+  }
+
+  absl::Status MeasureInTurns(const std::vector<Step>& calls, const std::vector<Step>& echoes,
+                              bool open_loop, Result& result) const {
     const absl::Duration turn = options_.time / kRounds;
-    const int rate = chosen.open_loop ? options_.rate : 0;
+    const int rate = open_loop ? options_.rate : 0;
     Samples warm_up;
     MOED_RETURN_IF_ERROR(Measure(calls, rate, turn / 2, warm_up));
     // When one step takes longer than a turn, the case gets fewer turns.
@@ -183,9 +243,22 @@ class Bench {
         MOED_RETURN_IF_ERROR(Measure(echoes, rate, turn, result.echoes));
       }
     }
-    result.bytes_per_call = workloads.front()->BytesMoved();
-    for (const auto& workload : workloads) MOED_RETURN_IF_ERROR(workload->CheckAnswer());
     return absl::OkStatus();
+  }
+
+  // In one stretch, since a pause scatters the workers over the layers again.
+  absl::Status MeasureWalks(const std::vector<Step>& walks, const std::vector<Step>& echoes,
+                            const Target& target, Result& result) const {
+    const Client client(target.address, client_);
+    Samples warm_up;
+    MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time / kRounds, warm_up));
+    MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse before, client.GetInfo());
+    MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time, result.calls));
+    MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse after, client.GetInfo());
+    result.calls_per_batch =
+        static_cast<double>(after.merging().calls() - before.merging().calls()) /
+        static_cast<double>(after.merging().batches() - before.merging().batches());
+    return Measure(echoes, /*rate=*/0, options_.time / kRounds, result.echoes);
   }
 
   const ClientOptions& client_;

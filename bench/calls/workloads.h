@@ -15,6 +15,9 @@ enum class Work : uint8_t {
   kRoute,
   kDispatch,
   kLayer,  // Dispatch and Unpermute, as if the experts returned their rows unchanged
+  // These two are Walker's, and have the shapes of the server's model.
+  kForward,
+  kWalk,  // a Forward of each layer in turn
 };
 
 // Where `x`, the logits and the result are kept. Except in the last case, the permuted rows stay on
