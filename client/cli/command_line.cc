@@ -5,6 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "moed/common/flags.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/kernels/op_list.h"
@@ -17,6 +19,7 @@ constexpr Command kCommands[] = {
     MOED_FOR_EACH_SERVED_OP(MOED_COMMAND)  //
     {"info", Action::kPrint, "GetInfo", "print the server's device, model, limits and counters"},
     {"load", Action::kPrint, "GetLoad", "print the counts of choices per expert, over all servers"},
+    {"place", Action::kPlace, nullptr, "write a placement of the experts for the load so far"},
     {"health", Action::kHealth, nullptr, "exit with 0 if the server is SERVING"},
     {"bench", Action::kBench, nullptr, "time calls beside a bare gRPC echo of the same size"},
 };
@@ -26,7 +29,8 @@ constexpr char kExamples[] = R"(Examples:
   moectl route --model=config.json --in=logits.safetensors --out=routed.safetensors
   moectl dispatch --options='{"router": {"top_k": 2, "score": "sigmoid"}, "layout": {"align": 128}}' \
       --in=logits.safetensors --in=x.safetensors --out=rows.safetensors
-  moectl load --options='{"name": "layer7", "reset": true}')";
+  moectl load --options='{"name": "layer7", "reset": true}'
+  moectl place --server=a:50051,b:50051 --sizes=20GiB,100% --out=placement.json)";
 
 template <typename... Parts>
 absl::Status Misuse(const Parts&... parts) {
@@ -47,6 +51,38 @@ void AddTime(CLI::App& app, const char* name, Time& time, const char* help,
       flags::Expecting("a positive time such as 30 or 500ms", parse));
 }
 
+bool ParseSize(absl::string_view text, ShardSize& size) {
+  double number = 0;
+  if (absl::ConsumeSuffix(&text, "%")) {
+    return absl::SimpleAtod(text, &size.percent) && size.percent > 0 && size.percent <= 100;
+  }
+  for (const auto& [unit, bytes] : {std::pair{"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}}) {
+    if (!absl::ConsumeSuffix(&text, unit)) continue;
+    if (!absl::SimpleAtod(text, &number) || !(number > 0 && number * bytes < 0x1p50)) return false;
+    size.bytes = static_cast<uint64_t>(number * bytes);
+    return true;
+  }
+  return false;
+}
+
+bool ParseSpeed(absl::string_view text, double& speed) {
+  return absl::SimpleAtod(text, &speed) && speed >= 1e-6 && speed <= 1e6;
+}
+
+template <typename Value>
+void AddPerShard(CLI::App& app, const char* name, std::vector<Value>& values, const char* help,
+                 const char* expected, bool (*parse_one)(absl::string_view, Value&)) {
+  const auto parse = [&values, parse_one](const std::string& text) {
+    values.clear();
+    for (const absl::string_view each : absl::StrSplit(text, ',')) {
+      if (!parse_one(absl::StripAsciiWhitespace(each), values.emplace_back())) return false;
+    }
+    return true;
+  };
+  app.add_option(name)->description(help)->type_name("LIST")->check(
+      flags::Expecting(expected, parse));
+}
+
 void AddFlags(CLI::App& app, CommandLine& line) {
   constexpr int kMillion = 1'000'000;
   const auto add = [&](const char* name, const char* type, auto& value, const char* help) {
@@ -60,7 +96,7 @@ void AddFlags(CLI::App& app, CommandLine& line) {
       "HOST:PORT or a socket's path; several, with commas (127.0.0.1:50051)");
   add_list("--in", "FILE", line.in,
            "safetensors, named as the request's fields; the later file wins");
-  add("--out", "FILE", line.out, "the safetensors file to write the response's tensors to");
+  add("--out", "FILE", line.out, "the file to write the response's tensors, or the placement, to");
   add("--model", "FILE", line.model,
       "a Hugging Face config.json, which sets router and layout.num_experts;\nor its checkpoint's "
       "folder, which with --layer also gives the bias");
@@ -84,6 +120,14 @@ void AddFlags(CLI::App& app, CommandLine& line) {
   app.add_flag("--insecure", client.insecure,
                "send it even without TLS to an address that is not loopback");
 
+  app.option_defaults()->group("Options of place");
+  AddPerShard(app, "--sizes", line.place.sizes,
+              "what each shard's routed experts may take (what they take now)",
+              "sizes such as 20GiB or 25%, with commas between", ParseSize);
+  AddPerShard(app, "--speeds", line.place.speeds,
+              "each shard's relative speed (20 if it runs on a GPU now, or else 1)",
+              "positive numbers with commas between", ParseSpeed);
+
   app.option_defaults()->group("Options of bench");
   add("--filter", "TEXT", line.bench.filter,
       "only the cases with this in their name; $ ends a name, a comma is \"or\"");
@@ -106,11 +150,18 @@ absl::Status CheckComplete(const CommandLine& line) {
   if (line.command->action == Action::kOp) {
     if (line.in.empty()) return Misuse(name, " needs --in");
     if (line.out.empty()) return Misuse(name, " needs --out");
+  } else if (line.command->action == Action::kPlace) {
+    if (line.out.empty()) return Misuse(name, " needs --out");
+    if (!line.in.empty() || !line.model.empty()) return Misuse(name, " takes no --in or --model");
   } else if (!line.in.empty() || !line.out.empty() || !line.model.empty()) {
     return Misuse(name, " takes no --in, --out or --model");
   }
   if (line.command->method == nullptr && !line.options.empty()) {
     return Misuse(name, " takes no --options");
+  }
+  if (line.command->action != Action::kPlace &&
+      !(line.place.sizes.empty() && line.place.speeds.empty())) {
+    return Misuse("--sizes and --speeds are for place");
   }
   if (line.command->action != Action::kBench && line.bench != bench::Options()) {
     return Misuse("--filter, --seconds, --rate and --json are for bench");

@@ -16,6 +16,7 @@ enum class Action : uint8_t {
   kPrint,  // prints its answer
   kHealth,
   kBench,
+  kPlace,
 };
 
 struct Command {
@@ -23,6 +24,18 @@ struct Command {
   Action action;
   const char* method;  // of moed.v1.Moe, for the first two actions
   const char* summary;
+};
+
+// What a shard's routed experts may take. It has one of the two.
+struct ShardSize {
+  uint64_t bytes = 0;
+  double percent = 0;  // of all routed experts
+};
+
+// Each list is empty, or has an entry for each shard.
+struct PlaceOptions {
+  std::vector<ShardSize> sizes;
+  std::vector<double> speeds;
 };
 
 struct CommandLine {
@@ -36,6 +49,7 @@ struct CommandLine {
   std::string out;
   ClientOptions client;
   bench::Options bench;
+  PlaceOptions place;
 };
 
 // `arguments` leaves out the program's name.

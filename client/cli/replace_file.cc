@@ -95,4 +95,11 @@ absl::Status ReplaceFile(const std::string& path, const std::vector<std::string_
   return is_fixed ? WriteInPlace(path, pieces) : LastError(path);
 }
 
+bool IsStandardOutput(const std::string& path) {
+  struct stat file = {};
+  struct stat output = {};
+  return stat(path.c_str(), &file) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
+         file.st_dev == output.st_dev && file.st_ino == output.st_ino;
+}
+
 }  // namespace moed::cli

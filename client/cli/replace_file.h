@@ -14,4 +14,7 @@ namespace moed::cli {
 // takes no new one.
 absl::Status ReplaceFile(const std::string& path, const std::vector<std::string_view>& pieces);
 
+// Whether text on standard output would end up in this file, and so spoil it.
+bool IsStandardOutput(const std::string& path);
+
 }  // namespace moed::cli

@@ -2,9 +2,6 @@
 
 #include "moed/client/cli/run_command.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <iostream>
 #include <map>
 #include <memory>
@@ -14,6 +11,8 @@
 #include "absl/strings/str_join.h"
 #include "google/protobuf/util/json_util.h"
 #include "moed/bench/calls/bench.h"
+#include "moed/client/cli/place_command.h"
+#include "moed/client/cli/replace_file.h"
 #include "moed/client/cli/safetensors.h"
 #include "moed/client/cpp/options.h"
 #include "moed/client/cpp/tensors.h"
@@ -158,13 +157,8 @@ absl::Status Save(const pb::Message& response, const std::string& path) {
   const pb::Reflection& reflection = *response.GetReflection();
   const pb::FieldDescriptor* timing = response.GetDescriptor()->FindFieldByName("timing");
   if (reflection.HasField(response, timing)) {
-    // Text before the tensors would spoil a file that goes to standard output.
-    struct stat file = {};
-    struct stat output = {};
-    const bool is_taken = stat(path.c_str(), &file) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
-                          file.st_dev == output.st_dev && file.st_ino == output.st_ino;
-    MOED_RETURN_IF_ERROR(
-        Print(reflection.GetMessage(response, timing), is_taken ? std::cerr : std::cout));
+    MOED_RETURN_IF_ERROR(Print(reflection.GetMessage(response, timing),
+                               IsStandardOutput(path) ? std::cerr : std::cout));
   }
   auto tensors = TensorsOf(response);
   std::erase_if(tensors, [](const auto& named) { return named.second->has_buffer(); });
@@ -191,6 +185,7 @@ absl::Status PrintHealth(const CommandLine& line) {
 
 absl::Status RunCommand(const CommandLine& line) {
   if (line.command->action == Action::kHealth) return PrintHealth(line);
+  if (line.command->action == Action::kPlace) return Place(line);
   if (line.command->action == Action::kBench)
     return bench::Run(line.server, line.client, line.bench);
   return CallMethod(line);

@@ -1,4 +1,4 @@
-# The headers in this folder are public; those in transport/ are not.
+# The headers in this folder are public; those in its subfolders are not.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(moed_client ${sources})
 add_library(moed::client ALIAS moed_client)

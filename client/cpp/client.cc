@@ -1,6 +1,7 @@
 #include "moed/client/cpp/client.h"
 
 #include "absl/strings/str_cat.h"
+#include "moed/client/cpp/pool/forward_calls.h"
 #include "moed/client/cpp/transport/forks.h"
 #include "moed/client/cpp/transport/load.h"
 #include "moed/client/cpp/transport/messages.h"
@@ -29,10 +30,13 @@ absl::Status CallAnyServer(transport::Servers& servers, const Message& request, 
     response.CopyFrom(sum);
     return absl::OkStatus();
   }
+  if (const auto* forward = dynamic_cast<const v1::ForwardRequest*>(&request)) {
+    return pool::Forward(servers, *forward, dynamic_cast<v1::ForwardResponse&>(response), options,
+                         terms);
+  }
   const auto choice = method->is_op ? transport::Choice::kNextInTurn : transport::Choice::kHome;
   return servers.Try(request, choice, terms, [&](transport::Server& server) {
-    MOED_RETURN_IF_ERROR(transport::CallUnary(server, *method, request, response, options, terms));
-    return servers.CheckSameCheckpoint(response);
+    return transport::CallUnary(server, *method, request, response, options, terms);
   });
 }
 
@@ -55,6 +59,11 @@ void Client::Start(const Message& request, Message& response, CallOptions option
                               done = std::move(done)] {
     done(CallAnyServer(servers, request, response, options, terms));
   });
+}
+
+absl::StatusOr<std::map<std::string, v1::GetInfoResponse>> Client::GetInfoOfEach(
+    const CallOptions& options) const {
+  return transport::InfoOfEach(*servers_, servers_->TermsFor(options));
 }
 
 absl::Status Client::CheckHealth(const CallOptions& options) const {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -34,7 +35,8 @@ inline constexpr char kDefaultServer[] = "127.0.0.1:50051";
 template <typename Request>
 using ResponseTo = decltype(transport::ResponseOf(std::declval<const Request&>()));
 
-// Calls to one moed server or several. Any number of threads may use one client, and copies share
+// Calls to one moed server or several, which may be replicas and shards: Forward gives the whole
+// layer. Any number of threads may use one client, and copies share
 // the connections. An error has the server's own code and message. See docs/cpp-client.md.
 class Client {
  public:
@@ -54,6 +56,9 @@ class Client {
   absl::StatusOr<v1::GetInfoResponse> GetInfo(const CallOptions& options = {}) const {
     return CallFor<v1::GetInfoResponse>(v1::GetInfoRequest(), options);
   }
+  // By address, for each server that runs. GetInfo asks only one.
+  absl::StatusOr<std::map<std::string, v1::GetInfoResponse>> GetInfoOfEach(
+      const CallOptions& options = {}) const;
   // The sum over all servers.
   absl::StatusOr<v1::GetLoadResponse> GetLoad(const v1::GetLoadRequest& request = {},
                                               const CallOptions& options = {}) const {

@@ -1,22 +1,24 @@
 #include "moed/client/cpp/stream.h"
 
 #include <deque>
+#include <optional>
 #include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/empty.pb.h"
 #include "moed/client/cpp/client.h"
+#include "moed/client/cpp/pool/streamed_split.h"
 #include "moed/client/cpp/transport/forks.h"
+#include "moed/client/cpp/transport/lines.h"
 #include "moed/client/cpp/transport/messages.h"
-#include "moed/client/cpp/transport/pipe.h"
-#include "moed/client/cpp/transport/placed_call.h"
 #include "moed/client/cpp/transport/servers.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed {
 
 using google::protobuf::Message;
+using transport::Method;
 using transport::Server;
 using transport::Terms;
 
@@ -28,7 +30,7 @@ class Stream::State {
 
   // With a `response`, each attempt also waits for the answer.
   absl::Status Send(const Message& request, const CallOptions& options, Message* response) {
-    const transport::Method* method = transport::FindExchangeMethod(request);
+    const Method* method = transport::FindExchangeMethod(request);
     if (method == nullptr) {
       return absl::InvalidArgumentError(
           absl::StrCat("a stream cannot carry ", request.GetTypeName()));
@@ -37,64 +39,112 @@ class Stream::State {
       return absl::InvalidArgumentError(
           absl::StrCat(request.GetTypeName(), " is not answered by a ", response->GetTypeName()));
     }
-    const Terms terms = servers_->TermsFor(options);
-    const auto attempt = [&](Server& server) {
-      MOED_RETURN_IF_ERROR(TurnTo(server, terms));
-      const transport::Envelope envelope = {method->exchange_field, ++last_id_};
-      auto call = std::make_unique<transport::PlacedCall>(server, *method, terms, envelope);
-      MOED_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, call->Encode(request, options));
-      MOED_RETURN_IF_ERROR(pipe_->Write(message, terms));
-      pending_.push_back({std::move(call), &server, pipe_});
-      return response != nullptr ? Receive(*response) : absl::OkStatus();
-    };
-    using enum transport::Choice;
-    return servers_->Try(request, server_ == nullptr ? kNextInTurn : kHome, terms, attempt,
-                         server_);
+    const Outgoing call = {*method,
+                           request,
+                           dynamic_cast<const v1::ForwardRequest*>(&request),
+                           options,
+                           servers_->TermsFor(options),
+                           response};
+    if (call.forward == nullptr) return SendToAny(call);
+    bool is_split = false;
+    MOED_RETURN_IF_ERROR(pool::WithMap(
+        *servers_, *call.forward, options, call.terms, [&](const transport::SharedMap& map) {
+          is_split = map != nullptr && pool::SplitCall::Applies(*map, *call.forward, options);
+          if (is_split) return SendToShards(call, map);
+          return map == nullptr ? SendToAny(call) : SendToFirstPart(call, *map);
+        }));
+    return is_split && response != nullptr ? Receive(*response) : absl::OkStatus();
   }
 
   absl::Status Receive(Message& response) {
     MOED_RETURN_IF_ERROR(transport::CheckNotForked());
     if (pending_.empty()) return absl::FailedPreconditionError("no call is pending");
-    const google::protobuf::Descriptor* expected = pending_.front().call->method().response;
+    const google::protobuf::Descriptor* expected = pending_.front().method->response;
     if (response.GetDescriptor() != expected) {
       return absl::InvalidArgumentError(absl::StrCat("the next answer is a ", expected->full_name(),
                                                      ", not a ", response.GetTypeName()));
     }
     const Pending oldest = std::move(pending_.front());
     pending_.pop_front();
-    MOED_ASSIGN_OR_RETURN(grpc::ByteBuffer message, oldest.pipe->Read(oldest.call->terms()));
-    MOED_RETURN_IF_ERROR(oldest.call->Decode(message, response));
-    return servers_->CheckSameCheckpoint(response);
+    if (oldest.split != nullptr) return oldest.split->Receive(AsForward(response));
+    const Terms terms = oldest.sent.call->terms();
+    absl::Status status = oldest.sent.Receive(response, terms);
+    if (!oldest.asked.has_value()) return status;
+    const Server& server = *oldest.sent.server;
+    if (status.ok()) {
+      status = pool::CheckAnswer(*servers_, server, *oldest.asked, AsForward(response), terms);
+    }
+    // A pipelined call is not sent again, but the next one must not repeat its mistake.
+    if (absl::IsFailedPrecondition(status)) servers_->survey().Doubt();
+    return status;
   }
 
  private:
-  struct Pending {
-    std::unique_ptr<transport::PlacedCall> call;
-    const Server* server;
-    std::shared_ptr<transport::Pipe> pipe;  // which may have ended, with the answer already in it
+  struct Outgoing {
+    const Method& method;
+    const Message& request;
+    const v1::ForwardRequest* forward;  // the request, if it is one
+    const CallOptions& options;
+    Terms terms;
+    Message* response;
   };
 
-  // Makes sure that pipe_ is open to this server. Pending calls keep their pipe, so that the order
-  // of calls is preserved.
-  absl::Status TurnTo(Server& server, const Terms& terms) {
-    if (std::exchange(server_, &server) != &server) {
-      pipe_ = nullptr;
-      for (const Pending& earlier : pending_) {
-        if (earlier.server == &server) pipe_ = earlier.pipe;
-      }
-    }
-    if (pipe_ != nullptr && pipe_->IsOpen()) return absl::OkStatus();
-    // The server may have restarted, and a call that was only sent cannot be retried.
-    server.staging.DropIdle();
-    MOED_ASSIGN_OR_RETURN(pipe_, transport::Pipe::Open(server.endpoint, terms));
+  // It has either `sent` or `split`.
+  struct Pending {
+    const Method* method;
+    transport::SentCall sent;
+    std::optional<pool::Asked> asked;  // for a Forward
+    std::unique_ptr<pool::StreamedSplit> split;
+  };
+
+  static v1::ForwardResponse& AsForward(Message& response) {
+    return dynamic_cast<v1::ForwardResponse&>(response);
+  }
+
+  absl::Status Attempt(const Outgoing& call, Server& server, const Terms& terms) {
+    Pending pending = {&call.method};
+    MOED_ASSIGN_OR_RETURN(pending.sent,
+                          lines_.Send(server, call.method, call.request, call.options, terms));
+    if (call.forward != nullptr) pending.asked.emplace(*call.forward);
+    pending_.push_back(std::move(pending));
+    return call.response != nullptr ? Receive(*call.response) : absl::OkStatus();
+  }
+
+  absl::Status SendToAny(const Outgoing& call) {
+    using enum transport::Choice;
+    const auto attempt = [&](Server& server) {
+      server_ = &server;
+      return Attempt(call, server, call.terms);
+    };
+    return servers_->Try(call.request, server_ == nullptr ? kNextInTurn : kHome, call.terms,
+                         attempt, server_);
+  }
+
+  absl::Status SendToFirstPart(const Outgoing& call, const transport::LayerMap& map) {
+    const transport::LayerPart& part = map.parts.front();
+    const auto in_use = [&](const Server& server) { return lines_.Reaches(server); };
+    const auto attempt = [&](Server& server) {
+      // A pipelined call must keep the caller's own terms for when it is received.
+      if (call.response == nullptr) return Attempt(call, server, call.terms);
+      return pool::Guarded(part, server, call.terms,
+                           [&](const Terms& terms) { return Attempt(call, server, terms); });
+    };
+    return transport::TryEach(pool::ReplicasInOrder(part, map.turn++, in_use), call.request,
+                              call.terms, attempt);
+  }
+
+  absl::Status SendToShards(const Outgoing& call, const transport::SharedMap& map) {
+    auto split = std::make_unique<pool::StreamedSplit>(*servers_, *call.forward, call.options,
+                                                       call.terms, call.response == nullptr);
+    MOED_RETURN_IF_ERROR(split->Send(map, lines_, pending_.empty()));
+    pending_.push_back({.method = &call.method, .split = std::move(split)});
     return absl::OkStatus();
   }
 
   std::shared_ptr<transport::Servers> servers_;
-  Server* server_ = nullptr;
-  std::shared_ptr<transport::Pipe> pipe_;
+  Server* server_ = nullptr;  // of the last call that any server could have had
+  transport::Lines lines_;
   std::deque<Pending> pending_;
-  uint64_t last_id_ = 0;
 };
 
 Stream::Stream(const Client& client) : state_(std::make_unique<State>(client.servers_)) {}

@@ -31,6 +31,17 @@ uint16_t RoundToBf16(float value) {
   return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 }
 
+uint16_t RoundToF16(float value) {
+  const uint16_t sign = std::signbit(value) ? 0x8000 : 0;
+  const float magnitude = std::abs(value);
+  if (std::isnan(value)) return 0x7E00;
+  if (magnitude >= 65520) return sign | 0x7C00;
+  // Beside 0.5, F32 has the spacing of F16's subnormal values, so the sum does the rounding.
+  if (magnitude < 0x1p-14F) return sign | (std::bit_cast<uint32_t>(magnitude + 0.5F) & 0x7FF);
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127 - 15) << 23);
+  return sign | ((bits + 0xFFF + ((bits >> 13) & 1)) >> 13);
+}
+
 float WidenBf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 // The value of a small float, taking its largest exponent as an ordinary one.
@@ -108,6 +119,12 @@ v1::Tensor Bf16Tensor(absl::Span<const int> shape, absl::Span<const float> value
   std::vector<uint16_t> rounded(values.size());
   std::ranges::transform(values, rounded.begin(), RoundToBf16);
   return RawTensor(v1::DTYPE_BF16, shape, BytesOf<uint16_t>(rounded));
+}
+
+v1::Tensor F16Tensor(absl::Span<const int> shape, absl::Span<const float> values) {
+  std::vector<uint16_t> rounded(values.size());
+  std::ranges::transform(values, rounded.begin(), RoundToF16);
+  return RawTensor(v1::DTYPE_F16, shape, BytesOf<uint16_t>(rounded));
 }
 
 v1::Tensor I32Tensor(absl::Span<const int> shape, absl::Span<const int32_t> values) {

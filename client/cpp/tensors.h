@@ -20,6 +20,7 @@ v1::Dtype DtypeNamed(const std::string& name);
 // These copy row-major values into a tensor. The server checks that they fill the shape.
 v1::Tensor F32Tensor(absl::Span<const int> shape, absl::Span<const float> values);
 v1::Tensor Bf16Tensor(absl::Span<const int> shape, absl::Span<const float> values);  // rounds
+v1::Tensor F16Tensor(absl::Span<const int> shape, absl::Span<const float> values);   // rounds
 v1::Tensor I32Tensor(absl::Span<const int> shape, absl::Span<const int32_t> values);
 v1::Tensor I64Tensor(absl::Span<const int> shape, absl::Span<const int64_t> values);
 // Takes over little-endian bytes of any dtype.

@@ -1,52 +1,29 @@
 // Forward through the C++ client, moectl and grpcurl.
-#include <cmath>
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
 #include "moed/client/cpp/client.h"
 #include "moed/client/cpp/tensors.h"
+#include "moed/tests/client/pools.h"
 #include "moed/tests/client/served_test.h"
 #include "nlohmann/json.hpp"
 
 namespace moed::client_tests {
 namespace {
 
-std::string CaseFile(const std::string& model, const std::string& file) {
-  return SourcePath(absl::StrCat("tests/cases/layers/", model, "/", file));
-}
-
 // Against transformers' answer for layer 1, which `got` may repeat.
 double ErrorFor(const std::string& model, const std::vector<float>& got, size_t copies = 1) {
-  const std::vector<float> want =
+  const std::vector<float> once =
       Value(ToFloats(LoadTensors(CaseFile(model, "want.safetensors"))["x"]));
-  if (got.size() != copies * want.size()) return INFINITY;
-  double error = 0;
-  double norm = 0;
-  for (size_t i = 0; i < got.size(); ++i) {
-    const double wanted = want[i % want.size()];
-    error += (got[i] - wanted) * (got[i] - wanted);
-    norm += wanted * wanted;
-  }
-  return std::sqrt(error / norm);
+  std::vector<float> want;
+  for (size_t i = 0; i < copies; ++i) want.insert(want.end(), once.begin(), once.end());
+  return RelativeError(got, want);
 }
 
-v1::ForwardRequest GraniteRequest() {
-  v1::ForwardRequest request;
-  request.set_layer(1);
-  *request.mutable_x() = LoadTensors(CaseFile("granite", "in.safetensors"))["x"];
-  return request;
-}
+v1::ForwardRequest GraniteRequest() { return CaseRequest("granite"); }
 
-// Returns when it has loaded the model.
-std::unique_ptr<ServerProcess> ServeModel(const std::string& model, const std::string& socket,
-                                          bool on_gpu) {
-  std::unique_ptr<ServerProcess> server =
-      Value(ServerProcess::Start(socket, {"--model=" + CaseFile(model, "model"), kNoDrain,
-                                          on_gpu ? "--device=cuda:0" : "--device=cpu"}));
-  if (server == nullptr) return nullptr;
-  EXPECT_EQ(Client(server->unix_address()).CheckHealth({.wait_for_server = true}),
-            absl::OkStatus());
-  return server;
+std::vector<std::string> DeviceFlag(bool on_gpu) {
+  return {on_gpu ? "--device=cuda:0" : "--device=cpu"};
 }
 
 TEST_P(ServedTest, MoectlForwardGivesTransformersAnswerForEachCheckpoint) {
@@ -55,7 +32,7 @@ TEST_P(ServedTest, MoectlForwardGivesTransformersAnswerForEachCheckpoint) {
                                                                       {"granite", 1e-2},
                                                                       {"mixtral", 1e-2},
                                                                       {"qwen3-moe", 1e-2}}) {
-    const auto server = ServeModel(model, scratch().Path(model), on_gpu());
+    const auto server = ServeModel(model, scratch().Path(model), DeviceFlag(on_gpu()));
     ASSERT_NE(server, nullptr);
     for (const char* layer : {"--layer=1", R"(--options={"layer": 1})"}) {
       Tensors got = OutputsOf("forward", {"--server=" + server->tcp_address(), layer,
@@ -66,7 +43,7 @@ TEST_P(ServedTest, MoectlForwardGivesTransformersAnswerForEachCheckpoint) {
 }
 
 TEST_P(ServedTest, MoectlShowsTheModelAndNamesWhatForwardLacks) {
-  const auto server = ServeModel("granite", scratch().Path("socket"), on_gpu());
+  const auto server = ServeModel("granite", scratch().Path("socket"), DeviceFlag(on_gpu()));
   ASSERT_NE(server, nullptr);
   const std::string at = "--server=" + server->unix_address();
   const auto model = nlohmann::json::parse(RunMoectl({"info", at}).out)["model"];
@@ -83,7 +60,7 @@ TEST_P(ServedTest, MoectlShowsTheModelAndNamesWhatForwardLacks) {
 }
 
 TEST_P(ServedTest, ForwardTakesEachPathOfTheClient) {
-  const auto server = ServeModel("granite", scratch().Path("socket"), on_gpu());
+  const auto server = ServeModel("granite", scratch().Path("socket"), DeviceFlag(on_gpu()));
   ASSERT_NE(server, nullptr);
   v1::ForwardRequest large = GraniteRequest();
   constexpr int kCopies = 440;  // over 1 MiB, so that it is staged on either socket
@@ -111,7 +88,7 @@ TEST_P(ServedTest, ForwardTakesEachPathOfTheClient) {
 
 TEST_P(ServedTest, GrpcurlCallsForwardWithPlainNumbers) {
   if (!Succeeded(RunProgram({"grpcurl", "-version"}))) GTEST_SKIP() << "grpcurl is not in PATH";
-  const auto server = ServeModel("granite", scratch().Path("socket"), on_gpu());
+  const auto server = ServeModel("granite", scratch().Path("socket"), DeviceFlag(on_gpu()));
   ASSERT_NE(server, nullptr);
   const nlohmann::json request = {
       {"layer", 1},
@@ -124,8 +101,8 @@ TEST_P(ServedTest, GrpcurlCallsForwardWithPlainNumbers) {
 
 TEST(Replicas, ForwardOutlivesOneAndRefusesAReplacementWithOtherWeights) {
   const Scratch scratch;
-  const auto first = ServeModel("granite", scratch.Path("first"), false);
-  const auto second = ServeModel("granite", scratch.Path("second"), false);
+  const auto first = ServeModel("granite", scratch.Path("first"));
+  const auto second = ServeModel("granite", scratch.Path("second"));
   ASSERT_TRUE(first != nullptr && second != nullptr);
   const Client client(first->unix_address() + "," + second->unix_address());
   Stream stream(client);
@@ -140,25 +117,33 @@ TEST(Replicas, ForwardOutlivesOneAndRefusesAReplacementWithOtherWeights) {
                 Value(client.Forward(request)).x().data() == answer);
   }
   second->Stop(SIGKILL);
-  const auto replacement = ServeModel("mixtral", scratch.Path("second"), false);
+  const auto replacement = ServeModel("mixtral", scratch.Path("second"));
   EXPECT_TRUE(HasError(client.Forward(request).status(), absl::StatusCode::kFailedPrecondition,
-                       "this server has another checkpoint"));
+                       replacement->unix_address() + " has another checkpoint"));
 }
 
 TEST(Replicas, ForwardNeverMixesCheckpoints) {
   const Scratch scratch;
-  const auto first = ServeModel("granite", scratch.Path("first"), false);
-  const auto second = ServeModel("mixtral", scratch.Path("second"), false);
+  const auto first = ServeModel("granite", scratch.Path("first"));
+  const auto second = ServeModel("mixtral", scratch.Path("second"));
   ASSERT_TRUE(first != nullptr && second != nullptr);
   const Client client(first->unix_address() + "," + second->unix_address());
-  const auto is_refused = [](const absl::Status& status) {
-    return HasError(status, absl::StatusCode::kFailedPrecondition, "earlier answers came from");
-  };
-  // Calls take turns.
-  v1::ForwardResponse response = Value(client.Forward(GraniteRequest()));
-  EXPECT_TRUE(is_refused(client.Forward(GraniteRequest()).status()));
-  EXPECT_EQ(Stream(client).Call(GraniteRequest(), response), absl::OkStatus());
-  EXPECT_TRUE(is_refused(Stream(client).Call(GraniteRequest(), response)));
+  EXPECT_TRUE(HasError(client.Forward(GraniteRequest()).status(),
+                       absl::StatusCode::kFailedPrecondition,
+                       second->unix_address() + " has another checkpoint"));
+  second->Stop(SIGKILL);
+  EXPECT_EQ(client.Forward(GraniteRequest()).status(), absl::OkStatus());
+
+  // One address is not asked before a call, so it is the answer that tells.
+  const Client lone(first->unix_address());
+  v1::ForwardResponse response = Value(lone.Forward(GraniteRequest()));
+  first->Stop(SIGKILL);
+  const auto replacement = ServeModel("mixtral", scratch.Path("first"));
+  for (const absl::Status& status :
+       {lone.Call(GraniteRequest(), response), Stream(lone).Call(GraniteRequest(), response)}) {
+    EXPECT_TRUE(
+        HasError(status, absl::StatusCode::kFailedPrecondition, "earlier answers came from"));
+  }
 }
 
 }  // namespace

@@ -4,17 +4,24 @@
 // times, and `fails` counts the codes other than OK that it must end with. With `only`, the call is
 // another client's, to that one server. The address 0.0.0.0 stands for another host: it is not
 // loopback by its text, though it leads to the test's own server.
+//
+// With a `model`, each server also gets its flags in `each`. A Forward's answer must be close to
+// that of a whole server, and have the same bits as the case's first answer to that request, unless
+// it starts `anew`.
 
 #include <unistd.h>
 
 #include <csignal>
+#include <cstring>
 #include <fstream>
 #include <list>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "moed/kernels/core/status_macros.h"
 #include "moed/models/read_file.h"
+#include "moed/tests/client/pools.h"
 #include "moed/tests/client/requests.h"
 #include "moed/v1/buffers.pb.h"
 #include "nlohmann/json.hpp"
@@ -42,6 +49,37 @@ v1::RouteRequest TopTwo() {
   return request;
 }
 
+v1::ForwardRequest ForwardRequestOf(const json& step, v1::ForwardRequest request, int first_token,
+                                    int tokens) {
+  request.set_layer(step.value("layer", 1));
+  request.set_routed_only(step.value("routed_only", false));
+  v1::Tensor& x = *request.mutable_x();
+  const size_t row_bytes = x.data().size() / x.shape(0);
+  x = RawTensor(x.dtype(), {tokens, x.shape(1)},
+                x.data().substr(first_token * row_bytes, tokens * row_bytes));
+  if (!step.contains("ids")) return request;
+  std::vector<int32_t> ids;
+  for (int token = first_token; token < first_token + tokens; ++token) {
+    for (const int id : step.at("ids").at(token)) ids.push_back(id);
+  }
+  const std::array shape = {tokens, static_cast<int>(ids.size()) / tokens};
+  *request.mutable_ids() = I32Tensor(shape, ids);
+  *request.mutable_weights() = F32Tensor(shape, std::vector<float>(ids.size(), 0.5));
+  return request;
+}
+
+// Copies the model with its shapes and config, but with the last bit of each BF16 weight flipped.
+std::string FineTune(const std::string& model, const Scratch& scratch) {
+  std::string bytes = Value(ReadFile(CaseFile(model, "model/model.safetensors")));
+  uint64_t header = 0;
+  std::memcpy(&header, bytes.data(), sizeof(header));
+  for (size_t i = sizeof(header) + header; i < bytes.size(); i += 2) bytes[i] ^= 1;
+  std::filesystem::create_directory(scratch.Path("tuned"));
+  scratch.Write("tuned/model.safetensors", bytes);
+  scratch.Write("tuned/config.json", Value(ReadFile(CaseFile(model, "model/config.json"))));
+  return scratch.Path("tuned");
+}
+
 class Scenario : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
@@ -50,23 +88,29 @@ class Scenario : public testing::TestWithParam<std::string> {
     for (const std::string flag : scenario.value("flags", json::array())) flags.push_back(flag);
     // Inline, so that uploads fill the socket.
     ClientOptions options = {.always_inline = true, .insecure = scenario.value("insecure", false)};
+    options.connect_timeout = absl::Seconds(scenario.value("connect_timeout", 3.0));
     if (scenario.value("token", false)) {
       options.token_file = scratch_.Write("token", "secret");
       flags.push_back("--token-file=" + options.token_file);
     }
-    std::map<std::string, std::string> names = {{"{nowhere}", "unix:" + scratch_.Path("nowhere")}};
+    names_ = {{"{nowhere}", "unix:" + scratch_.Path("nowhere")},
+              {"{placement}", SourcePath("tests/cases/placements/granite-v1.json")}};
+    model_ = scenario.value("model", "");
+    if (!model_.empty()) whole_ = ServeModel(model_, scratch_.Path("whole"));
     for (int i = 0; i < scenario.at("servers"); ++i) {
       const std::string path = scratch_.Path(absl::StrCat(i));
-      servers_.push_back(Value(ServerProcess::Start(path, flags)));
+      servers_.push_back(model_.empty()
+                             ? Value(ServerProcess::Start(path, flags))
+                             : ServeModel(model_, path, Expand(scenario.at("each").at(i))));
       ASSERT_NE(servers_.back(), nullptr);
       const std::string& tcp = servers_.back()->tcp_address();
-      names[absl::StrCat("{path", i, "}")] = path;
-      names[absl::StrCat("{unix", i, "}")] = "unix:" + path;
-      names[absl::StrCat("{tcp", i, "}")] = tcp;
-      names[absl::StrCat("{port", i, "}")] = tcp.substr(tcp.find(':') + 1);
+      names_[absl::StrCat("{path", i, "}")] = path;
+      names_[absl::StrCat("{unix", i, "}")] = "unix:" + path;
+      names_[absl::StrCat("{tcp", i, "}")] = tcp;
+      names_[absl::StrCat("{port", i, "}")] = tcp.substr(tcp.find(':') + 1);
     }
     client_ = std::make_unique<Client>(
-        absl::StrReplaceAll(scenario.at("address").get<std::string>(), names), options);
+        absl::StrReplaceAll(scenario.at("address").get<std::string>(), names_), options);
     stream_ = std::make_unique<Stream>(*client_);
   }
 
@@ -80,7 +124,8 @@ class Scenario : public testing::TestWithParam<std::string> {
       const absl::Status status = Do(step);
       if (status.ok()) continue;
       ++failures[absl::StatusCodeToString(status.code())];
-      EXPECT_THAT(std::string(status.message()), testing::HasSubstr(step.value("words", "")));
+      EXPECT_THAT(std::string(status.message()),
+                  testing::HasSubstr(absl::StrReplaceAll(step.value("words", ""), names_)));
     }
     const json fails = step.value("fails", json::object());
     EXPECT_TRUE(fails == "any" ? !failures.empty() : fails == json(failures)) << json(failures);
@@ -91,9 +136,15 @@ class Scenario : public testing::TestWithParam<std::string> {
     return Client(servers_.at(server)->unix_address(), {.always_inline = true});
   }
 
+  std::vector<std::string> Expand(std::vector<std::string> flags) const {
+    for (std::string& flag : flags) absl::StrReplaceAll(names_, &flag);
+    return flags;
+  }
+
   int ServerOf(const json& step) const {
     if (step.at("server") != "counting") return step.at("server");
-    return Value(Direct(0).GetLoad()).counters().empty() ? 1 : 0;
+    const auto has_calls = [](const v1::LoadCounter& counter) { return counter.calls() > 0; };
+    return std::ranges::any_of(Value(Direct(0).GetLoad()).counters(), has_calls) ? 0 : 1;
   }
 
   static CallOptions OptionsOf(const json& step) {
@@ -110,6 +161,8 @@ class Scenario : public testing::TestWithParam<std::string> {
   absl::Status Do(const json& step) {
     const std::string verb = step.at("do");
     if (verb == "route") return Route(step);
+    if (verb == "forward") return Forward(step);
+    if (verb == "ran") return Ran(step);
     if (verb == "upload") {
       v1::SortChunksRequest request = Swap(std::string(32 << 20, 'x'));
       request.add_want("slot_rows");
@@ -140,6 +193,11 @@ class Scenario : public testing::TestWithParam<std::string> {
       server.Resume();
     } else if (verb == "kill") {
       server.Stop(SIGKILL);
+    } else if (verb == "restart") {
+      server.Stop(SIGKILL);
+      std::vector<std::string> flags = Expand(step.at("flags"));
+      if (step.value("tuned", false)) flags.push_back("--model=" + FineTune(model_, scratch_));
+      servers_[index] = ServeModel(model_, scratch_.Path(absl::StrCat(index)), flags);
     } else if (verb == "map") {
       return client_->MapBuffer(Value(direct.CreateBuffer(4096)).handle()).status();
     } else if (verb == "reach") {
@@ -175,6 +233,40 @@ class Scenario : public testing::TestWithParam<std::string> {
       EXPECT_THAT(Value(ToInts(response.ids())), ElementsAre(1, 3));
     }
     return status;
+  }
+
+  absl::Status Forward(const json& step) {
+    const v1::ForwardRequest all = CaseRequest(model_);
+    const int tokens = step.contains("ids") ? static_cast<int>(step.at("ids").size())
+                                            : step.value("tokens", all.x().shape(0));
+    const int batch = step.value("one_by_one", false) ? 1 : tokens;
+    v1::Tensor joined = EmptyTensor(all.x().dtype(), {tokens, all.x().shape(1)});
+    for (int first = 0; first < std::max(tokens, 1); first += std::max(batch, 1)) {
+      v1::ForwardRequest request = ForwardRequestOf(step, all, first, batch);
+      if (step.value("into", false)) (*request.mutable_into())["x"] = buffers_.back().Slice();
+      v1::ForwardResponse response;
+      MOED_RETURN_IF_ERROR(Call(step, request, response));
+      EXPECT_EQ(response.x().dtype(), request.x().dtype());
+      EXPECT_THAT(response.x().shape(), ElementsAre(batch, all.x().shape(1)));
+      EXPECT_FALSE(response.partial());
+      joined.mutable_data()->append(response.x().data());
+    }
+    const v1::ForwardRequest request = ForwardRequestOf(step, all, 0, tokens);
+    const v1::Tensor want = Value(Client(whole_->unix_address()).Forward(request)).x();
+    EXPECT_LT(RelativeError(Value(ToFloats(joined)), Value(ToFloats(want))), 1e-2);
+    if (step.value("anew", false)) answers_.clear();
+    EXPECT_TRUE(answers_.emplace(request.SerializeAsString(), joined.data()).first->second ==
+                joined.data());
+    return absl::OkStatus();
+  }
+
+  absl::Status Ran(const json& step) {
+    v1::GetLoadRequest request;
+    request.set_name("layer/1");
+    const Client client = step.contains("server") ? Direct(step.at("server")) : *client_;
+    MOED_ASSIGN_OR_RETURN(const v1::GetLoadResponse load, client.GetLoad(request));
+    EXPECT_EQ(json(load.counters(0).counts()), step.at("counts"));
+    return absl::OkStatus();
   }
 
   absl::Status Plan(const json& step) {
@@ -234,6 +326,10 @@ class Scenario : public testing::TestWithParam<std::string> {
 
   Scratch scratch_;
   std::vector<std::unique_ptr<ServerProcess>> servers_;
+  std::map<std::string, std::string> names_;
+  std::string model_;
+  std::unique_ptr<ServerProcess> whole_;
+  std::map<std::string, std::string> answers_;  // the first to each request
   std::unique_ptr<Client> client_;
   std::unique_ptr<Stream> stream_;
   std::list<Buffer> buffers_;

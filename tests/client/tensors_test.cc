@@ -20,6 +20,22 @@ TEST(Tensors, Bf16RoundsToNearestEven) {
   EXPECT_THAT(Value(ToFloats(tensor)), ElementsAre(1, 1 + 2 * step, 1 + step, -kInfinity, IsNan()));
 }
 
+TEST(Tensors, F16RoundsToNearestEven) {
+  const auto bits_of = [](float value) { return F16Tensor({1}, {value}).data(); };
+  const auto stored = [](uint16_t bits) { return std::string(reinterpret_cast<char*>(&bits), 2); };
+  const auto value_of = [&](uint16_t bits) {
+    return Value(ToFloats(RawTensor(v1::DTYPE_F16, {1}, stored(bits)))).front();
+  };
+  for (uint16_t bits = 0; bits < 0x7C00; ++bits) {
+    const float tie = bits == 0x7BFF ? 65520 : (value_of(bits) + value_of(bits + 1)) / 2;
+    ASSERT_EQ(bits_of(-value_of(bits)), stored(bits | 0x8000));
+    ASSERT_EQ(bits_of(std::nextafter(tie, 0.0F)), stored(bits));
+    ASSERT_EQ(bits_of(tie), stored(bits + bits % 2));
+    ASSERT_EQ(bits_of(std::nextafter(tie, kInfinity)), stored(bits + 1));
+  }
+  EXPECT_THAT(Value(ToFloats(F16Tensor({2}, {-1e30, NAN}))), ElementsAre(-kInfinity, IsNan()));
+}
+
 TEST(Tensors, DecodeTheEdgesOfSmallFloats) {
   EXPECT_THAT(Value(ToFloats(RawTensor(v1::DTYPE_F8_E4M3, {4}, "\x01\x38\xFE\x7F"))),
               ElementsAre(0x1p-9F, 1, -448, IsNan()));

@@ -320,4 +320,14 @@ void Endpoint::Recheck() {
   if (down_ && CheckHealth(TermsWithin(kProbeInterval)).ok()) down_ = false;
 }
 
+ClientOptions OptionsForMembersOf(const Endpoint& balanced) {
+  ClientOptions options = balanced.options();
+  const std::vector<HostAndPort> hosts = HostsOf(balanced.address());
+  if (options.tls_server_name.empty() && !(options.tls_ca + options.tls_cert).empty() &&
+      !hosts.empty()) {
+    options.tls_server_name = hosts.front().host;
+  }
+  return options;
+}
+
 }  // namespace moed::transport

@@ -113,4 +113,7 @@ class Endpoint {
   TaskPool errands_{64};
 };
 
+// For calling the servers of a balanced address one by one. Their certificates have its name.
+ClientOptions OptionsForMembersOf(const Endpoint& balanced);
+
 }  // namespace moed::transport

@@ -25,10 +25,7 @@ absl::StatusOr<std::vector<Endpoint*>> Unbalanced(Servers& servers, std::list<En
     if (resolved.empty()) {
       return absl::UnavailableError("cannot list the servers at " + endpoint->address());
     }
-    ClientOptions options = endpoint->options();
-    if (options.tls_server_name.empty() && !(options.tls_ca + options.tls_cert).empty()) {
-      options.tls_server_name = HostsOf(endpoint->address()).front().host;
-    }
+    const ClientOptions options = OptionsForMembersOf(*endpoint);
     for (const std::string& address : resolved) {
       endpoints.push_back(&made.emplace_back(address, options, /*has_peers=*/false));
     }
@@ -36,10 +33,11 @@ absl::StatusOr<std::vector<Endpoint*>> Unbalanced(Servers& servers, std::list<En
   return endpoints;
 }
 
+using Running = std::vector<std::pair<Endpoint*, v1::GetInfoResponse>>;
+
 // One endpoint for each server that runs, though the list may name a server in several ways.
-absl::StatusOr<std::vector<Endpoint*>> Distinct(const std::vector<Endpoint*>& endpoints,
-                                                const Terms& terms) {
-  std::vector<Endpoint*> distinct;
+absl::StatusOr<Running> Distinct(const std::vector<Endpoint*>& endpoints, const Terms& terms) {
+  Running distinct;
   std::set<std::string> ids;
   for (Endpoint* endpoint : endpoints) {
     v1::GetInfoResponse info;
@@ -52,9 +50,23 @@ absl::StatusOr<std::vector<Endpoint*>> Distinct(const std::vector<Endpoint*>& en
       if (NobodyListens(endpoint->address(), patience)) continue;
     }
     MOED_RETURN_IF_ERROR(status);
-    if (ids.insert(info.server_id()).second) distinct.push_back(endpoint);
+    if (ids.insert(info.server_id()).second) distinct.emplace_back(endpoint, std::move(info));
   }
   return distinct;
+}
+
+absl::StatusOr<Running> FindRunning(Servers& servers, std::list<Endpoint>& made,
+                                    const Terms& terms) {
+  // Some server must answer, and this waits for one if the caller has asked for that.
+  const v1::GetInfoRequest probe;
+  MOED_RETURN_IF_ERROR(servers.Try(probe, Choice::kHome, terms, [&](Server& server) {
+    v1::GetInfoResponse info;
+    return server.endpoint.Call(probe, info, terms);
+  }));
+  MOED_ASSIGN_OR_RETURN(const std::vector<Endpoint*> all, Unbalanced(servers, made));
+  MOED_ASSIGN_OR_RETURN(Running running, Distinct(all, terms));
+  if (running.empty()) return absl::UnavailableError("no server is left at " + servers.address());
+  return running;
 }
 
 absl::Status Add(const v1::LoadCounter& part, v1::LoadCounter& sum) {
@@ -72,13 +84,13 @@ absl::Status Add(const v1::LoadCounter& part, v1::LoadCounter& sum) {
   return absl::OkStatus();
 }
 
-absl::Status Gather(const std::vector<Endpoint*>& endpoints, const v1::GetLoadRequest& request,
+absl::Status Gather(const Running& running, const v1::GetLoadRequest& request,
                     v1::GetLoadResponse& response, const Terms& terms) {
   std::map<std::string, v1::LoadCounter> sums;
   absl::Status unknown_name;
   // A mismatch does not stop the loop, because `remove` is how a caller clears one.
   absl::Status added;
-  for (Endpoint* endpoint : endpoints) {
+  for (const auto& [endpoint, info] : running) {
     v1::GetLoadResponse part;
     const absl::Status status = endpoint->Call(request, part, terms);
     if (absl::IsNotFound(status)) {
@@ -99,18 +111,19 @@ absl::Status Gather(const std::vector<Endpoint*>& endpoints, const v1::GetLoadRe
 
 }  // namespace
 
+absl::StatusOr<std::map<std::string, v1::GetInfoResponse>> InfoOfEach(Servers& servers,
+                                                                      const Terms& terms) {
+  std::list<Endpoint> made;
+  MOED_ASSIGN_OR_RETURN(Running running, FindRunning(servers, made, terms));
+  std::map<std::string, v1::GetInfoResponse> infos;
+  for (auto& [endpoint, info] : running) infos[endpoint->address()] = std::move(info);
+  return infos;
+}
+
 absl::Status SumLoad(Servers& servers, const v1::GetLoadRequest& request,
                      v1::GetLoadResponse& response, const Terms& terms) {
-  // Some server must answer, and this waits for one if the caller has asked for that.
-  const v1::GetInfoRequest probe;
-  MOED_RETURN_IF_ERROR(servers.Try(probe, Choice::kHome, terms, [&](Server& server) {
-    v1::GetInfoResponse info;
-    return server.endpoint.Call(probe, info, terms);
-  }));
   std::list<Endpoint> made;
-  MOED_ASSIGN_OR_RETURN(const std::vector<Endpoint*> all, Unbalanced(servers, made));
-  MOED_ASSIGN_OR_RETURN(const std::vector<Endpoint*> running, Distinct(all, terms));
-  if (running.empty()) return absl::UnavailableError("no server is left at " + servers.address());
+  MOED_ASSIGN_OR_RETURN(const Running running, FindRunning(servers, made, terms));
   if (request.reset() && !request.remove()) {
     // A sum that cannot be made must fail before any of its parts is zeroed.
     v1::GetLoadRequest reading;

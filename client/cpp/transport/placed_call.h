@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "moed/client/cpp/transport/servers.h"
+#include "moed/client/cpp/transport/server.h"
 
 namespace moed::transport {
 
@@ -17,8 +17,8 @@ class PlacedCall {
              std::optional<Envelope> envelope = std::nullopt);
   ~PlacedCall();
 
-  const Method& method() const { return method_; }
   const Terms& terms() const { return terms_; }
+  void set_terms(const Terms& terms) { terms_ = terms; }
 
   // These three return ABORTED if the server has restarted and lost the staging block. The op has
   // not run in that case.
@@ -40,7 +40,7 @@ class PlacedCall {
 
   Server& server_;
   const Method& method_;
-  const Terms terms_;
+  Terms terms_;
   const std::optional<Envelope> envelope_;
   std::unique_ptr<Message> widened_;  // the request that is sent, if it is not the caller's
   std::vector<Destination> inline_outputs_;

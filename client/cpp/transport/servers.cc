@@ -4,6 +4,7 @@
 #include <random>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/empty.pb.h"
@@ -13,6 +14,7 @@
 namespace moed::transport {
 namespace {
 
+constexpr char kUnsafeToRepeat[] = "moed/unsafe-to-repeat";  // a payload that marks a status
 constexpr size_t kMaxTaskThreads = 256;
 constexpr int kRetries = 2;  // of an interrupted call, on each server
 constexpr absl::Duration kReconnectInterval = absl::Milliseconds(50);
@@ -27,15 +29,59 @@ bool MayRepeat(const Message& request, Endpoint& interrupted, const Terms& terms
   return absl::IsUnavailable(interrupted.CheckHealth(terms));
 }
 
+// With wait_for_server, until a server is there.
+absl::Status KeepTrying(const std::vector<Server*>& candidates, const Message& request,
+                        const Terms& terms, absl::FunctionRef<absl::Status(Server&)> attempt) {
+  while (true) {
+    absl::Status status = TryEach(candidates, request, terms, attempt);
+    if (!terms.wait_for_server || !absl::IsUnavailable(status) || !HandleIn(request).empty() ||
+        status.GetPayload(kUnsafeToRepeat).has_value()) {
+      return status;
+    }
+    MOED_RETURN_IF_ERROR(PauseAfter(status, kReconnectInterval, terms));
+  }
+}
+
 }  // namespace
+
+absl::Status TryEach(const std::vector<Server*>& candidates, const Message& request,
+                     const Terms& terms, absl::FunctionRef<absl::Status(Server&)> attempt) {
+  for (int round = 0;; ++round) {
+    absl::Status status;
+    bool interrupted = false;
+    for (Server* server : candidates) {
+      status = attempt(*server);
+      if (absl::IsAborted(status)) status = attempt(*server);  // its staging was stale
+      if (WasInterrupted(status)) {
+        if (!MayRepeat(request, server->endpoint, terms)) {
+          status.SetPayload(kUnsafeToRepeat, absl::Cord());
+          return status;
+        }
+        interrupted = true;
+      } else if (!NeverArrived(status)) {
+        // Another client's buffer may be on any of the servers.
+        if (!absl::IsNotFound(status) || HandleIn(request).empty()) return status;
+      }
+    }
+    if (!interrupted || round == kRetries) return status;
+  }
+}
+
+absl::Status PauseAfter(const absl::Status& failure, absl::Duration pause, const Terms& terms) {
+  absl::SleepFor(std::min(pause, terms.deadline - absl::Now()));
+  if (absl::Now() < terms.deadline) return absl::OkStatus();
+  return absl::DeadlineExceededError(absl::StrCat(
+      "no answer within ", absl::FormatDuration(terms.timeout), ": ", failure.message()));
+}
 
 Servers::Servers(std::string address, const ClientOptions& options)
     : address_(std::move(address)), timeout_(options.timeout), task_pool_(kMaxTaskThreads) {
   const std::vector<std::string> addresses = SplitAddresses(address_);
   for (const std::string& each : addresses) {
-    servers_.push_back(std::make_unique<Server>(each, options, addresses.size() > 1, task_pool_));
+    servers_.push_back(std::make_shared<Server>(each, options, addresses.size() > 1, task_pool_));
   }
   home_ = servers_.front().get();
+  survey_.emplace(servers_, task_pool_);
   // Start at a random server. Otherwise clients that make one call each would all pick the first.
   if (servers_.size() > 1) turn_ = std::random_device()();
 }
@@ -65,9 +111,8 @@ absl::Status Servers::Try(const Message& request, Choice choice, const Terms& te
   }
   const std::vector<Server*> candidates =
       Candidates(handle, choice, preferred != nullptr ? preferred : home_.load());
-  const absl::Status status = TryEach(candidates, request, terms, [&](Server& server) {
+  const absl::Status status = KeepTrying(candidates, request, terms, [&](Server& server) {
     absl::Status answer = attempt(server);
-    if (absl::IsAborted(answer)) answer = attempt(server);  // its staging was stale
     if (answer.ok() && moves_home) home_ = &server;
     return answer;
   });
@@ -88,30 +133,18 @@ absl::Status Servers::Explain(const Message& request, const absl::Status& failur
 
 absl::Status Servers::CheckHealth(const Terms& terms) {
   MOED_RETURN_IF_ERROR(CheckNotForked());
-  for (const std::unique_ptr<Server>& each : servers_) {
+  for (const std::shared_ptr<Server>& each : servers_) {
     MOED_RETURN_IF_ERROR(
-        TryEach({each.get()}, google::protobuf::Empty(), terms,
-                [&](Server& server) { return server.endpoint.CheckHealth(terms); }));
+        KeepTrying({each.get()}, google::protobuf::Empty(), terms,
+                   [&](Server& server) { return server.endpoint.CheckHealth(terms); }));
   }
   return absl::OkStatus();
-}
-
-absl::Status Servers::CheckSameCheckpoint(const Message& response) {
-  const auto* field = response.GetDescriptor()->FindFieldByName("fingerprint");
-  if (field == nullptr) return absl::OkStatus();
-  const std::string found = response.GetReflection()->GetString(response, field);
-  const std::lock_guard lock(mutex_);
-  if (fingerprint_.empty()) fingerprint_ = found;
-  if (found == fingerprint_) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("fingerprint: a server at ", address_, " answered from checkpoint ", found,
-                   ", but this client's earlier answers came from ", fingerprint_));
 }
 
 std::vector<Endpoint*> Servers::endpoints() const {
   std::vector<Endpoint*> endpoints;
   endpoints.reserve(servers_.size());
-  for (const std::unique_ptr<Server>& server : servers_) endpoints.push_back(&server->endpoint);
+  for (const std::shared_ptr<Server>& server : servers_) endpoints.push_back(&server->endpoint);
   return endpoints;
 }
 
@@ -139,7 +172,7 @@ std::vector<Server*> Servers::Candidates(const std::string& handle, Choice choic
   }
   std::vector<Server*> up;
   std::vector<Server*> down;
-  for (const std::unique_ptr<Server>& server : servers_) {
+  for (const std::shared_ptr<Server>& server : servers_) {
     (server->endpoint.is_down() ? down : up).push_back(server.get());
   }
   if (up.size() > 1) {
@@ -149,32 +182,6 @@ std::vector<Server*> Servers::Candidates(const std::string& handle, Choice choic
   }
   up.insert(up.end(), down.begin(), down.end());
   return up;
-}
-
-absl::Status Servers::TryEach(const std::vector<Server*>& candidates, const Message& request,
-                              const Terms& terms,
-                              absl::FunctionRef<absl::Status(Server&)> attempt) {
-  for (int round = 0;; ++round) {
-    absl::Status status;
-    bool interrupted = false;
-    for (Server* server : candidates) {
-      status = attempt(*server);
-      if (WasInterrupted(status)) {
-        if (!MayRepeat(request, server->endpoint, terms)) return status;
-        interrupted = true;
-      } else if (!NeverArrived(status)) {
-        // Another client's buffer may be on any of the servers.
-        if (!absl::IsNotFound(status) || HandleIn(request).empty()) return status;
-      }
-    }
-    if (interrupted && round < kRetries) continue;
-    if (!terms.wait_for_server || !HandleIn(request).empty()) return status;
-    absl::SleepFor(std::min(kReconnectInterval, terms.deadline - absl::Now()));
-    if (absl::Now() >= terms.deadline) {
-      return absl::DeadlineExceededError(absl::StrCat(
-          "no answer within ", absl::FormatDuration(terms.timeout), ": ", status.message()));
-    }
-  }
 }
 
 }  // namespace moed::transport

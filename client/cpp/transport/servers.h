@@ -5,28 +5,28 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "moed/client/cpp/transport/endpoint.h"
-#include "moed/client/cpp/transport/staging.h"
+#include "moed/client/cpp/transport/server.h"
+#include "moed/client/cpp/transport/survey.h"
 
 namespace moed::transport {
-
-struct Server {
-  Server(std::string address, const ClientOptions& options, bool has_peers, TaskPool& task_pool)
-      : endpoint(std::move(address), options, has_peers), staging(endpoint, task_pool) {}
-
-  Endpoint endpoint;
-  Staging staging;
-};
 
 // How to choose the server for a call that names no buffer.
 enum class Choice : uint8_t {
   kNextInTurn,
   kHome,  // the same server as the last such call while it serves, so that buffers stay together
 };
+
+// Tries the candidates in order, and again those that were interrupted, until one answers or
+// another attempt would not be safe.
+absl::Status TryEach(const std::vector<Server*>& candidates, const Message& request,
+                     const Terms& terms, absl::FunctionRef<absl::Status(Server&)> attempt);
+// Waits before another attempt. It is an error if the call's time runs out meanwhile.
+absl::Status PauseAfter(const absl::Status& failure, absl::Duration pause, const Terms& terms);
 
 // All that the copies of a client share: which server gets a call, and what follows a failure.
 class Servers {
@@ -36,6 +36,7 @@ class Servers {
   const std::string& address() const { return address_; }
   std::vector<Endpoint*> endpoints() const;
   TaskPool& task_pool() { return task_pool_; }
+  Survey& survey() { return *survey_; }
   Terms TermsFor(const CallOptions& options) const;
 
   // Makes attempts until one is answered, or no server is left, or another would not be safe.
@@ -43,9 +44,6 @@ class Servers {
   absl::Status Try(const Message& request, Choice choice, const Terms& terms,
                    absl::FunctionRef<absl::Status(Server&)> attempt, Server* preferred = nullptr);
   absl::Status CheckHealth(const Terms& terms);
-
-  // Refuses a Forward's answer from another checkpoint than the client's first one came from.
-  absl::Status CheckSameCheckpoint(const Message& response);
 
   void Remember(const std::string& handle, Server& holder);
   void Forget(const std::string& handle);
@@ -55,19 +53,17 @@ class Servers {
 
   bool HoldsBuffers(const Server& server);
   std::vector<Server*> Candidates(const std::string& handle, Choice choice, Server* first);
-  absl::Status TryEach(const std::vector<Server*>& candidates, const Message& request,
-                       const Terms& terms, absl::FunctionRef<absl::Status(Server&)> attempt);
   // Turns the UNAVAILABLE of a call into NOT_FOUND where its buffer has gone with the server.
   absl::Status Explain(const Message& request, const absl::Status& failure, const Terms& terms);
 
   const std::string address_;
   const absl::Duration timeout_;
-  std::vector<std::unique_ptr<Server>> servers_;
+  std::vector<std::shared_ptr<Server>> servers_;
   std::atomic<size_t> turn_ = 0;
   std::atomic<Server*> home_;
   std::mutex mutex_;
   std::map<std::string, Server*> holders_;
-  std::string fingerprint_;
+  std::optional<Survey> survey_;
   TaskPool task_pool_;  // last, so that its calls end before anything that they use
 };
 
