@@ -17,7 +17,6 @@
 #include "absl/time/clock.h"
 #include "moed/client/cpp/client.h"
 #include "moed/kernels/core/status_macros.h"
-#include "moed/models/read_file.h"
 #include "moed/tests/soak/caller.h"
 #include "moed/tests/support/folder.h"
 #include "moed/tests/support/process.h"
@@ -37,6 +36,7 @@ using test::Eventually;
 using test::Process;
 using test::ProgramPath;
 using test::ServerProcess;
+using test::StatusField;
 
 constexpr int kReports = 10;
 constexpr absl::Duration kKillInterval = absl::Milliseconds(500);
@@ -53,12 +53,6 @@ absl::Status CallUntilKilled(const std::string& address) {
     if (!status.ok() && !absl::StrContains(status.ToString(), "NOT_FOUND")) return status;
     if (act == 20) absl::FPrintF(stderr, "busy\n");
   }
-}
-
-int64_t StatusField(pid_t process, const std::string& name) {
-  const std::string text = ReadFile(absl::StrCat("/proc/", process, "/status")).value_or("");
-  const size_t found = text.find(name + ":");
-  return found == std::string::npos ? 0 : std::stoll(text.substr(found + name.size() + 1));
 }
 
 class Soak {

@@ -54,6 +54,12 @@ bool Eventually(absl::FunctionRef<bool()> condition) {
   return true;
 }
 
+int64_t StatusField(pid_t process, const std::string& name) {
+  const std::string text = ReadFile("/proc/" + std::to_string(process) + "/status").value_or("");
+  const size_t found = text.find(name + ":");
+  return found == std::string::npos ? 0 : std::stoll(text.substr(found + name.size() + 1));
+}
+
 Process::Process(std::vector<std::string> arguments)
     : out_(memfd_create("out", MFD_CLOEXEC)), err_(memfd_create("err", MFD_CLOEXEC)) {
   std::vector<char*> argv(arguments.size() + 1);

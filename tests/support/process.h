@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,6 +20,9 @@ std::string SourcePath(const std::string& relative);
 
 // Polls until the condition holds, or gives up after a time that only a fault can explain.
 bool Eventually(absl::FunctionRef<bool()> condition);
+
+// A number in /proc/PID/status, such as "VmRSS" in KiB.
+int64_t StatusField(pid_t process, const std::string& name);
 
 // A child, which is killed when this is destroyed or the thread that started it ends.
 class Process {
