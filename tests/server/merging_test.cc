@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "moed/server/runtime/batches/layer_order.h"
+#include "moed/server/runtime/batches/returning_callers.h"
 #include "moed/tests/reference/random.h"
 #include "moed/tests/server/fixture.h"
 #include "moed/tests/server/layer_cases.h"
@@ -299,6 +300,29 @@ TEST(LayerOrder, CallersThatStayBehindStarveNobody) {
   Turns turns(48, {{0, 0}, {1, 0}, {2, 0}, {9, 0}, {5, 1}});
   for (int turn = 0; turn < 500; ++turn) turns.Next();
   EXPECT_LE(turns.longest_wait(), server::Patience(5) + 5);
+}
+
+TEST(ReturningCallers, AreAwaitedBrieflyAndOnlyWhileTheyComeBackSoon) {
+  using std::chrono::milliseconds;
+  server::ReturningCallers callers;
+  server::Clock::time_point now;
+  // Says whether the first caller to come back waits for the last, who comes after `turnaround`.
+  const auto turn = [&](int calls, milliseconds turnaround) {
+    callers.BatchEnded(calls, milliseconds(8), now += milliseconds(8));
+    callers.CallCame(now);
+    const bool waits = callers.WorthWaiting(now);
+    EXPECT_FALSE(callers.WorthWaiting(now + milliseconds(2)));
+    now += turnaround;
+    for (int call = 1; call < calls; ++call) callers.CallCame(now);
+    EXPECT_FALSE(callers.WorthWaiting(now));
+    return waits;
+  };
+  EXPECT_FALSE(turn(4, milliseconds(1)));
+  EXPECT_TRUE(turn(4, milliseconds(1)));
+  EXPECT_FALSE(turn(1, milliseconds(1)));
+  EXPECT_TRUE(turn(4, milliseconds(3)));
+  EXPECT_TRUE(turn(4, milliseconds(3)));
+  EXPECT_FALSE(turn(4, milliseconds(3)));
 }
 
 }  // namespace

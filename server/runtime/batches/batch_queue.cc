@@ -104,6 +104,9 @@ absl::Status BatchQueue::Enter(Waiter& self) {
   self.arrival = batches_;
   self.queued = true;
   ++use_.queued;
+  const Clock::time_point now = Clock::now();
+  returning_.CallCame(now);
+  if (!returning_.WorthWaiting(now)) all_returned_.notify_one();
   if (!std::exchange(driving_, true)) {
     self.Send(Waiter::Signal::kDrive);
   } else if (options_.spins) {
@@ -124,7 +127,8 @@ bool BatchQueue::Leave(Waiter& self) {
 // The batch need not have the driver's own call, which then goes on waiting.
 void BatchQueue::Drive(Waiter& self) {
   Members members = TakeNextBatch();
-  RunBatch(members, self, [&] { HandOver(self); });
+  const Clock::time_point started = Clock::now();
+  RunBatch(members, self, [&] { HandOver(self, members, started); });
   // The driver is awake already, so it goes first if it is a member.
   std::ranges::partition(members, [&](const Waiter* member) { return member == &self; });
   for (size_t i = 1; i < members.size(); ++i) {
@@ -134,7 +138,8 @@ void BatchQueue::Drive(Waiter& self) {
 }
 
 BatchQueue::Members BatchQueue::TakeNextBatch() {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  while (returning_.WorthWaiting(Clock::now())) all_returned_.wait_until(lock, returning_.due());
   waiting_layers_.clear();
   for (const std::vector<Waiter*>& layer : layers_) {
     if (layer.empty()) continue;
@@ -199,8 +204,14 @@ void BatchQueue::RunBatch(std::span<Waiter* const> members, Waiter& self,
   }
 }
 
-void BatchQueue::HandOver(Waiter& self) {
+void BatchQueue::HandOver(Waiter& self, const Members& served, Clock::time_point started) {
+  int64_t tokens = 0;
+  for (Waiter* member : served) tokens += TokensOf(member->call);
+  // A batch that is half full has little to gain from more calls.
+  const int awaited = 2 * tokens <= options_.max_tokens ? static_cast<int>(served.size()) : 0;
+  const Clock::time_point now = Clock::now();
   const std::lock_guard lock(mutex_);
+  returning_.BatchEnded(awaited, now - started, now);
   use_.running = 0;
   driving_ = use_.queued > 0;
   if (!driving_) return;

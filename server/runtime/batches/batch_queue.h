@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -13,6 +14,7 @@
 #include "moed/server/runtime/base/job.h"
 #include "moed/server/runtime/batches/batch.h"
 #include "moed/server/runtime/batches/layer_order.h"
+#include "moed/server/runtime/batches/returning_callers.h"
 #include "moed/server/runtime/lanes/lane_queue.h"
 
 namespace moed::server {
@@ -49,7 +51,7 @@ class BatchQueue {
   void Drive(Waiter& self);
   Members TakeNextBatch();
   void RunBatch(std::span<Waiter* const> members, Waiter& self, absl::FunctionRef<void()> done);
-  void HandOver(Waiter& self);
+  void HandOver(Waiter& self, const Members& served, Clock::time_point started);
 
   const Options options_;
   const RunOnLane run_;
@@ -61,6 +63,8 @@ class BatchQueue {
   bool driving_ = false;                      // whether some thread has the turn
   int64_t batches_ = 0;
   QueueUse use_;
+  ReturningCallers returning_;
+  std::condition_variable all_returned_;
 };
 
 }  // namespace moed::server
