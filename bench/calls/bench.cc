@@ -86,7 +86,8 @@ struct Result {
   Samples echoes;
   std::optional<double> pinned_gb_per_s;
   std::optional<double> device_us;
-  std::optional<double> calls_per_batch;  // of a walk, each of whose steps is one token
+  std::optional<double> tokens_per_s;
+  double calls_per_batch = 0;  // with tokens_per_s
 
   double GbPerSecond() const { return bytes_per_call * calls.PerSecond() / 1e9; }
 };
@@ -104,9 +105,9 @@ nlohmann::ordered_json Json(Result& result) {
                                    {"echo_calls_per_s", result.echoes.PerSecond()}};
   if (result.pinned_gb_per_s.has_value()) object["pinned_gb_per_s"] = *result.pinned_gb_per_s;
   if (result.device_us.has_value()) object["device_p50_us"] = *result.device_us;
-  if (result.calls_per_batch.has_value()) {
-    object["tokens_per_s"] = result.calls.PerSecond();
-    object["calls_per_batch"] = *result.calls_per_batch;
+  if (result.tokens_per_s.has_value()) {
+    object["tokens_per_s"] = *result.tokens_per_s;
+    object["calls_per_batch"] = result.calls_per_batch;
   }
   return object;
 }
@@ -127,9 +128,9 @@ void PrintRow(Result& result) {
                result.GbPerSecond(), result.echoes.Percentile(50), result.echoes.Percentile(99),
                result.echoes.PerSecond());
   if (result.device_us.has_value()) absl::PrintF(" | %.1f us on the device", *result.device_us);
-  if (result.calls_per_batch.has_value()) {
-    absl::PrintF(" | %.1f tokens/s, %.1f calls in a batch", result.calls.PerSecond(),
-                 *result.calls_per_batch);
+  if (result.tokens_per_s.has_value()) {
+    absl::PrintF(" | %.1f tokens/s, %.1f calls in a batch", *result.tokens_per_s,
+                 result.calls_per_batch);
   }
   absl::PrintF("\n");
   std::fflush(stdout);
@@ -198,9 +199,8 @@ class Bench {
     if (recipe.work != Work::kForward && recipe.work != Work::kWalk) {
       return Workload::Make(recipe, target.address, client_);
     }
-    const int calls = recipe.work == Work::kWalk ? target.model.layers_size() : 1;
     return std::make_unique<Walker>(Client(target.address, client_), target.model, recipe.tokens,
-                                    calls, seed);
+                                    seed);
   }
 
   absl::Status RunCase(const Case& chosen, const Target& target, Result& result) const {
@@ -246,15 +246,19 @@ class Bench {
     return absl::OkStatus();
   }
 
-  // In one stretch, since a pause scatters the workers over the layers again.
+  // In one stretch, after two tokens in which the scattered workers can find each other.
   absl::Status MeasureWalks(const std::vector<Step>& walks, const std::vector<Step>& echoes,
                             const Target& target, Result& result) const {
     const Client client(target.address, client_);
     Samples warm_up;
-    MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time / kRounds, warm_up));
+    const int layers = target.model.layers_size();
+    while (warm_up.microseconds.size() < 2 * walks.size() * layers) {
+      MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time / kRounds, warm_up));
+    }
     MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse before, client.GetInfo());
     MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time, result.calls));
     MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse after, client.GetInfo());
+    result.tokens_per_s = result.calls.PerSecond() / layers;
     result.calls_per_batch =
         static_cast<double>(after.merging().calls() - before.merging().calls()) /
         static_cast<double>(after.merging().batches() - before.merging().batches());

@@ -8,8 +8,8 @@
 
 namespace moed::bench {
 
-Walker::Walker(const Client& client, const v1::Model& model, int tokens, int calls, int seed)
-    : calls_(calls), stream_(client) {
+Walker::Walker(const Client& client, const v1::Model& model, int tokens, int seed)
+    : stream_(client) {
   constexpr int kRequests = 13;  // a prime, so that a layer seldom gets the same tokens again
   for (const v1::Layer& layer : model.layers()) layers_.push_back(layer.index());
   std::mt19937 random(seed);
@@ -31,11 +31,6 @@ absl::Status Walker::CallNextLayer(bool timed) {
   return stream_.Call(*last_, response_);
 }
 
-absl::Status Walker::Run() {
-  for (int call = 0; call < calls_; ++call) MOED_RETURN_IF_ERROR(CallNextLayer(/*timed=*/false));
-  return absl::OkStatus();
-}
-
 absl::Status Walker::CheckAnswer() {
   v1::ForwardResponse again;
   MOED_RETURN_IF_ERROR(stream_.Call(*last_, again));
@@ -44,14 +39,10 @@ absl::Status Walker::CheckAnswer() {
 }
 
 std::vector<Trip> Walker::Trips() const {
-  const Trip trip{last_->ByteSizeLong(), response_.ByteSizeLong()};
-  std::vector<Trip> trips(calls_, trip);
-  return trips;
+  return {{last_->ByteSizeLong(), response_.ByteSizeLong()}};
 }
 
-size_t Walker::BytesMoved() const {
-  return calls_ * (last_->ByteSizeLong() + response_.ByteSizeLong());
-}
+size_t Walker::BytesMoved() const { return last_->ByteSizeLong() + response_.ByteSizeLong(); }
 
 absl::StatusOr<double> Walker::DeviceMicroseconds(absl::Duration time) {
   Samples on_device;

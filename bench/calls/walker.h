@@ -12,10 +12,9 @@ namespace moed::bench {
 // stream. Its `seed` gives it tokens of its own, and a layer of its own to start at.
 class Walker final : public Workload {
  public:
-  // Each Run makes `calls` calls.
-  Walker(const Client& client, const v1::Model& model, int tokens, int calls, int seed);
+  Walker(const Client& client, const v1::Model& model, int tokens, int seed);
 
-  absl::Status Run() override;
+  absl::Status Run() override { return CallNextLayer(/*timed=*/false); }
   // Repeats the last call, which may have run in a batch, and needs the same bits.
   absl::Status CheckAnswer() override;
   std::vector<Trip> Trips() const override;
@@ -27,7 +26,6 @@ class Walker final : public Workload {
  private:
   absl::Status CallNextLayer(bool timed);
 
-  const int calls_;
   Stream stream_;
   std::vector<int> layers_;
   std::vector<v1::ForwardRequest> requests_;  // with different tokens, which take other experts

@@ -17,7 +17,7 @@ enum class Work : uint8_t {
   kLayer,  // Dispatch and Unpermute, as if the experts returned their rows unchanged
   // These two are Walker's, and have the shapes of the server's model.
   kForward,
-  kWalk,  // a Forward of each layer in turn
+  kWalk,  // the same calls, timed as tokens that pass all the layers
 };
 
 // Where `x`, the logits and the result are kept. Except in the last case, the permuted rows stay on

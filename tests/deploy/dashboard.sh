@@ -13,7 +13,8 @@ metrics=127.0.0.1:$(free_port)
 prometheus=127.0.0.1:$(free_port)
 build/moed --device=cpu --listen="$server" --metrics-listen="$metrics" --log-level=error \
   --model=tests/cases/layers/mixtral/model &
-sed "s/moed:9464/$metrics/; s/15s/500ms/" deploy/prometheus.yaml >"$scratch/prometheus.yaml"
+sed "s/moed:9464/$metrics/; s/dns_sd_configs/static_configs/; s/{names: .*/targets: [\"$metrics\"]/
+  s/15s/500ms/" deploy/prometheus.yaml >"$scratch/prometheus.yaml"
 prometheus --config.file="$scratch/prometheus.yaml" --storage.tsdb.path="$scratch/data" \
   --web.listen-address="$prometheus" 2>"$scratch/prometheus.log" &
 eventually 20 build/moectl health --server="$server"
