@@ -1,24 +1,51 @@
-# docker compose -f deploy/compose.yaml --profile cuda up      or --profile cpu
-# Add --profile monitoring for Prometheus and Grafana. Ports are published on loopback only, so
+# One server:           docker compose -f deploy/compose.yaml --profile cuda up     or --profile cpu
+# Two shards:           docker compose -f deploy/compose.yaml --profile shards up
+# Each with a replica:  docker compose -f deploy/compose.yaml --profile replicas up
+#
+# Shards run on the CPU, unless you add -f deploy/compose.cuda.yaml. Add --profile monitoring for
+# Prometheus and Grafana. These variables choose the model:
+#   MOED_MODELS     an absolute path to mount at /models; by default the volume `models`
+#   MOED_MODEL      a hub name, if that is a Hugging Face cache, or a folder such as /models/NAME
+#   MOED_PLACEMENT  optional: the absolute path of a file from `moectl place`, for two shards
+#
+# The image's health check allows 30 minutes for loading. Ports are published on loopback only, so
 # the servers run with --insecure. Before publishing one further, replace that with TLS and tokens.
 name: moed
 
 x-server: &server
   ports: ["127.0.0.1:50051:50051"]
+  # Other containers find all servers at dns:///moed:50051.
   networks:
     default:
       aliases: [moed]
   restart: unless-stopped
   read_only: true
-  volumes: ["socket:/run/moed"]
+  environment: {HF_HUB_CACHE: /models}
+  volumes: ["socket:/run/moed", &models "${MOED_MODELS:-models}:/models:ro"]
   # For a client that joins with `ipc: service:NAME`, to map buffers and share regions.
   ipc: shareable
   shm_size: 4gb
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+x-cpu-server: &cpu-server
+  <<: *server
+  image: moed:cpu
+  build:
+    context: ..
+    args: {VARIANT: cpu}
+
+x-shard: &shard
+  <<: *cpu-server
+  # Each has a socket of its own, for the health check.
+  volumes:
+    - /run/moed
+    - *models
+    - ${MOED_PLACEMENT:-/dev/null}:/etc/moed/placement.json:ro
+
 volumes:
   socket:
+  models:
 
 services:
   cuda:
@@ -26,7 +53,9 @@ services:
     profiles: [cuda]
     image: moed
     build: ..
-    command: ["--device=cuda:0", "--insecure", "--metrics-listen=0.0.0.0:9464"]
+    command: >-
+      --device=cuda:0 --insecure --metrics-listen=0.0.0.0:9464
+      ${MOED_MODEL:+"--model=$MOED_MODEL"}
     deploy:
       resources:
         reservations:
@@ -34,13 +63,39 @@ services:
             - {driver: nvidia, count: 1, capabilities: [gpu]}
 
   cpu:
-    <<: *server
+    <<: *cpu-server
     profiles: [cpu]
-    image: moed:cpu
-    build:
-      context: ..
-      args: {VARIANT: cpu}
-    command: ["--device=cpu", "--insecure", "--metrics-listen=0.0.0.0:9464"]
+    command: >-
+      --device=cpu --insecure --metrics-listen=0.0.0.0:9464
+      ${MOED_MODEL:+"--model=$MOED_MODEL"}
+
+  shard-0:
+    <<: *shard
+    profiles: [shards, replicas]
+    ports: ["127.0.0.1:50060:50051"]
+    command: &shard-0 >-
+      --shard=0/2 "--model=${MOED_MODEL:-/models}" --insecure --metrics-listen=0.0.0.0:9464
+      ${MOED_PLACEMENT:+--placement=/etc/moed/placement.json}
+
+  shard-1:
+    <<: *shard
+    profiles: [shards, replicas]
+    ports: ["127.0.0.1:50061:50051"]
+    command: &shard-1 >-
+      --shard=1/2 "--model=${MOED_MODEL:-/models}" --insecure --metrics-listen=0.0.0.0:9464
+      ${MOED_PLACEMENT:+--placement=/etc/moed/placement.json}
+
+  replica-0:
+    <<: *shard
+    profiles: [replicas]
+    ports: ["127.0.0.1:50062:50051"]
+    command: *shard-0
+
+  replica-1:
+    <<: *shard
+    profiles: [replicas]
+    ports: ["127.0.0.1:50063:50051"]
+    command: *shard-1
 
   prometheus:
     profiles: [monitoring]

@@ -2,5 +2,6 @@ global:
   scrape_interval: 15s
 scrape_configs:
   - job_name: moed
-    static_configs:
-      - targets: ["moed:9464"]
+    # The name stands for every server.
+    dns_sd_configs:
+      - {names: [moed], type: A, port: 9464}

@@ -44,7 +44,7 @@ deploy() {
     kubectl create -n default --dry-run=server --validate=strict -f -
   helm upgrade --install moed "$chart" --reset-values "$@" >/dev/null
   printf '{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "moed-0"}, "spec": %s}' \
-    "$(field statefulset .spec.template.spec)" | kubectl create --dry-run=server -f -
+    "$(kubectl get statefulset -o jsonpath='{.items[0].spec.template.spec}')" | kubectl create --dry-run=server -f -
 }
 
 # Does the kubelet's part, with $scratch/pod as the container's root.
@@ -94,7 +94,7 @@ run_pod
 info=("$root/build/moectl" info --server="127.0.0.1:$port" --tls-ca=made-ca.crt)
 "${info[@]}" --token-file=made-tokens | grep description
 refused Bearer "${info[@]}"
-for host in moed.moe.svc moed-0.moed.moe.svc moed-7.moed.moe.svc.cluster.local; do
+for host in moed.moe.svc moed-0.moed.moe.svc moed-s1-7.moed.moe.svc.cluster.local; do
   openssl verify -CAfile made-ca.crt -verify_hostname $host pod/etc/moed/tls/tls.crt
 done
 kill $!
@@ -122,6 +122,14 @@ info=("$root/build/moectl" info --server="127.0.0.1:$port" --tls-ca=tls.crt)
 refused Bearer "${info[@]}" --tls-cert=tls.crt --tls-key=tls.key
 refused moectl "${info[@]}" --token-file=tokens
 
+say "Two shards with a placement"
+deploy --set shards=2,replicas=2,model.claimName=models,shardOverrides.1.device=cpu \
+  --set-file model.placement="$root/tests/cases/placements/granite-v1.json"
+expect "the shards" "moed-s0 moed-s1" "$(kubectl get statefulset -o jsonpath='{.items[*].metadata.name}')"
+expect "the budgets" "shard-0 shard-1" \
+  "$(kubectl get pdb -o jsonpath='{.items[*].spec.selector.matchLabels.app\.kubernetes\.io/component}')"
+expect "the service's selector" "$labels" "$(field service .spec.selector)"
+
 say "Removing"
 helm uninstall moed
-expect "what is left" "" "$(kubectl get statefulset,service,pdb,hpa -o name)$(kubectl get secret -l app.kubernetes.io/name=moed -o name)"
+expect "what is left" "" "$(kubectl get statefulset,service,pdb,hpa -o name)$(kubectl get secret,configmap -l app.kubernetes.io/name=moed -o name)"

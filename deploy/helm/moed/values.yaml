@@ -6,8 +6,14 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Servers. Ignored with autoscaling.
+# The parts that each layer's experts are split into. Each is a StatefulSet.
+shards: 1
+# Servers for each shard. Ignored with autoscaling.
 replicas: 1
+# By shard number, values that replace those of this file: replicas, device, gpuResource, resources,
+# extraArgs, runtimeClassName, nodeSelector, tolerations, affinity and topologySpreadConstraints.
+# Such as {"1": {device: cpu, resources: {requests: {cpu: "32", memory: 600Gi}}}}.
+shardOverrides: {}
 
 # cuda gives each server one GPU; cpu gives it none.
 device: cuda
@@ -22,6 +28,8 @@ model:
   path: ""
   # Such as "0-29". Empty serves all the MoE layers.
   layers: ""
+  # The text of a file from `moectl place`: --set-file model.placement=FILE. Empty splits by index.
+  placement: ""
   # A server that has not loaded its weights by then is restarted.
   loadSeconds: 1800
 
@@ -69,6 +77,7 @@ sidecars: []
 # is used of it counts as the pod's memory.
 sharedMemory: 4Gi
 
+# This and autoscaling apply to each shard by itself.
 disruptionBudget:
   enabled: true
   maxUnavailable: 1

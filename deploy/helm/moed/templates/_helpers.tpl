@@ -17,6 +17,29 @@ labels:
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/*
+A list with each shard's number, values, metadata and selector. A lone shard has the release's own
+name and selector.
+*/}}
+{{- define "moed.shards" -}}
+{{- $shards := list }}
+{{- range $number := until (int .Values.shards) }}
+{{- $values := deepCopy $.Values }}
+{{- range $key, $value := get $.Values.shardOverrides (toString $number) | default dict }}
+{{- $_ := set $values $key $value }}
+{{- end }}
+{{- $metadata := include "moed.metadata" $ | fromYaml }}
+{{- $selector := include "moed.selector" $ | fromYaml }}
+{{- if gt (int $.Values.shards) 1 }}
+{{- $_ := set $metadata "name" (printf "%s-s%d" ($metadata.name | trunc 47 | trimSuffix "-") $number) }}
+{{- $_ := set $selector "app.kubernetes.io/component" (printf "shard-%d" $number) }}
+{{- end }}
+{{- $values = omit $values "model" "shardOverrides" }}
+{{- $shards = append $shards (dict "number" (toString $number) "Values" $values "metadata" $metadata "selector" $selector) }}
+{{- end }}
+{{- toJson $shards }}
+{{- end }}
+
 {{/* The kubelet's own gRPC probe cannot speak TLS. The socket never has it. */}}
 {{- define "moed.probe" -}}
 exec:

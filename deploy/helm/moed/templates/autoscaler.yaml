@@ -1,12 +1,15 @@
 {{- if .Values.autoscaling.enabled }}
+{{- range include "moed.shards" . | fromJsonArray }}
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "moed.metadata" . | nindent 2 }}
+  {{- toYaml .metadata | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ include "moed.name" . }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ .metadata.name }}}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
   metrics:
     {{- toYaml .Values.autoscaling.metrics | nindent 4 }}
+{{- end }}
 {{- end }}

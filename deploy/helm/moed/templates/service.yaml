@@ -1,5 +1,5 @@
-# Headless: DNS lists every ready server, and clients balance their own calls. A cluster IP would
-# pin each client to one server, since all of its calls share a connection.
+# Headless: DNS lists every ready server of every shard, and clients choose among them. A cluster IP
+# would pin each client to one server, since all of its calls share a connection.
 apiVersion: v1
 kind: Service
 metadata:

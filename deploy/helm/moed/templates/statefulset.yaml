@@ -9,30 +9,48 @@
 {{- if and (or $model.path (toString $model.layers)) (not $model.claimName) }}
 {{- fail "model.path and model.layers need model.claimName" }}
 {{- end }}
+{{- $shards := int .Values.shards }}
+{{- if and (gt $shards 1) (not $model.claimName) }}
+{{- fail "shards needs model.claimName" }}
+{{- end }}
+{{- if and $model.placement (eq $shards 1) }}
+{{- fail "model.placement needs shards" }}
+{{- end }}
+{{- range $number, $_ := .Values.shardOverrides }}
+{{- if not (has $number (until $shards | toStrings)) }}
+{{- fail (printf "shardOverrides has %s, but the shards are 0 to %d" $number (sub $shards 1)) }}
+{{- end }}
+{{- end }}
+{{- range $shard := include "moed.shards" . | fromJsonArray }}
 {{- $shared := list (dict "name" "socket" "mountPath" "/run/moed") (dict "name" "shared-memory" "mountPath" "/dev/shm") }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if eq .Values.device "cuda" }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict .Values.gpuResource 1)) }}
 {{- end }}
+---
 # A StatefulSet, because a buffer belongs to one server, which therefore needs a lasting name.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  {{- include "moed.metadata" . | nindent 2 }}
+  {{- toYaml .metadata | nindent 2 }}
 spec:
-  serviceName: {{ include "moed.name" . }}
+  serviceName: {{ include "moed.name" $ }}
   podManagementPolicy: Parallel
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
   selector:
     matchLabels:
-      {{- include "moed.selector" . | nindent 6 }}
+      {{- toYaml .selector | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- merge (include "moed.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (deepCopy .selector) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
+        {{- if $model.placement }}
+        # A server reads the file once, so a new one must restart it.
+        checksum/placement: {{ sha256sum $model.placement | quote }}
+        {{- end }}
         {{- if .Values.metrics.enabled }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ .Values.metrics.port | quote }}
@@ -52,7 +70,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: moed
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default $.Chart.AppVersion }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --listen=0.0.0.0:{{ .Values.port }},unix:/run/moed/moed.sock
@@ -62,6 +80,12 @@ spec:
             {{- end }}
             {{- if toString $model.layers }}
             - {{ printf "--layers=%v" $model.layers | quote }}
+            {{- end }}
+            {{- if gt $shards 1 }}
+            - --shard={{ .number }}/{{ $shards }}
+            {{- end }}
+            {{- if $model.placement }}
+            - --placement=/etc/moed/placement/placement.json
             {{- end }}
             - --drain-seconds={{ .Values.drainSeconds }}
             - --log-format=json
@@ -115,6 +139,9 @@ spec:
             {{- if $model.claimName }}
             - {name: model, mountPath: /models, readOnly: true}
             {{- end }}
+            {{- if $model.placement }}
+            - {name: placement, mountPath: /etc/moed/placement, readOnly: true}
+            {{- end }}
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/moed/{{ $folder }}, readOnly: true}
             {{- end }}
@@ -133,6 +160,10 @@ spec:
         - name: model
           persistentVolumeClaim: {claimName: {{ quote $model.claimName }}, readOnly: true}
         {{- end }}
+        {{- if $model.placement }}
+        - name: placement
+          configMap: {name: {{ include "moed.name" $ }}}
+        {{- end }}
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
           secret: {secretName: {{ quote $secret }}, defaultMode: 0440}
@@ -142,7 +173,8 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- range $key := list "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
-      {{- with get $.Values $key }}
+      {{- with get $shard.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+{{- end }}
