@@ -95,7 +95,7 @@ class Reader:
             arguments = [*command.split(), "--drain-seconds=0"]
             server = subprocess.Popen(arguments, cwd=self._folder, stderr=file)
         self._servers.append(server)
-        signs = ["listening on", "loaded layers"] if "--model" in command else ["listening on"]
+        signs = ["listening on", "loaded "] if "--model" in command else ["listening on"]
         eventually(
             lambda: server.poll() is not None or all(sign in log.read_text() for sign in signs)
         )
