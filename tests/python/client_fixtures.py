@@ -1,6 +1,6 @@
 import pytest
 import torch
-from served import Server, eventually
+from served import Server
 
 import moed
 
@@ -44,8 +44,7 @@ def start_server():
 def serve_model(start_server):
     def serve(model, *flags, device="cpu"):
         server = start_server(f"--model={model}", *flags, device=device)
-        with moed.Client(server.unix) as client:
-            eventually(lambda: client.get_info()["model"]["loaded"])
+        server.await_model()
         return server
 
     return serve

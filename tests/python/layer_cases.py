@@ -1,7 +1,9 @@
 """The seeded checkpoints in tests/cases/layers, with transformers' answers for layer 1."""
 
+import shutil
 from pathlib import Path
 
+import numpy as np
 from safetensors.torch import load_file
 
 FOLDER = Path(__file__).parents[1] / "cases" / "layers"
@@ -16,6 +18,16 @@ TOLERANCES = {
 
 def model_of(case):
     return FOLDER / case / "model"
+
+
+def tuned_copy(case, folder):
+    """A checkpoint with the same shapes, and slightly different weights."""
+    copy = shutil.copytree(model_of(case), folder / "tuned", dirs_exist_ok=True)
+    for path in copy.glob("*.safetensors"):
+        data = np.fromfile(path, np.uint8)
+        data[8 + int(data[:8].view("<u8")[0]) :: 2] ^= 1
+        data.tofile(path)
+    return copy
 
 
 def tokens_of(case, device="cpu"):

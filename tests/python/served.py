@@ -44,18 +44,23 @@ class Server:
     def __init__(self, *flags, device="cpu"):
         self._folder = tempfile.TemporaryDirectory()  # tmp_path can be too long for a socket
         self._log = Path(self._folder.name, "log")
-        self._flags = [f"--device={device}", "--threads=1", "--log-format=json", *flags]
+        self._fixed_flags = [f"--device={device}", "--threads=1", "--log-format=json"]
+        self.flags = flags
         self.unix = f"unix:{self._folder.name}/socket"
         self.tcp = "127.0.0.1:0"
         self.start()
 
     def start(self):
         with self._log.open("w") as log:
-            command = [PROGRAM, f"--listen={self.unix},{self.tcp}", *self._flags]
+            command = [PROGRAM, f"--listen={self.unix},{self.tcp}", *self._fixed_flags, *self.flags]
             self.process = subprocess.Popen(command, stderr=log)
         eventually(lambda: self._addresses()[1:] or self.process.poll() is not None)
         assert self.process.poll() is None, self._log.read_text()
         self.tcp = self._addresses()[1]
+
+    def await_model(self):
+        with moed.Client(self.unix) as client:
+            eventually(lambda: client.get_info()["model"]["loaded"])
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 import torch
-from layer_cases import TOLERANCES, assert_answers, model_of, tokens_of
+from layer_cases import TOLERANCES, assert_answers, model_of, tokens_of, tuned_copy
 from served import assert_same, assert_same_bits
 
 import moed
@@ -86,12 +86,17 @@ def test_finds_the_server_of_each_layer(serve_model):
     assert client.get_infos().keys() == {servers[0].unix, servers[2].unix}
 
 
-def test_never_mixes_checkpoints(serve_model):
-    client = moed.Client([serve_model(model_of(case)).unix for case in ("granite", "mixtral")])
-    x = tokens_of("granite")
+@pytest.mark.parametrize("on_stream", [False, True])
+def test_never_mixes_checkpoints(serve_model, tmp_path, on_stream):
+    server, x = serve_model(model_of("granite")), tokens_of("granite")
+    client = moed.Client(server.unix)
     client.forward(x, layer=1)
-    with pytest.raises(ServerError, match="earlier answers came from"):
-        client.forward(x, layer=1)
+    server.stop()
+    server.flags = [f"--model={tuned_copy('granite', tmp_path)}"]
+    server.start()
+    server.await_model()
+    with pytest.raises(ServerError, match=f"{server.unix} holds another .* earlier answers"):
+        client.stream().forward(x, layer=1).result() if on_stream else client.forward(x, layer=1)
 
 
 def test_bad_calls(mixtral, start_server):

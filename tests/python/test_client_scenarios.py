@@ -15,7 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from served import eventually
+import torch
+from layer_cases import model_of, tokens_of, tuned_copy
+from served import assert_same_bits, eventually
 
 import moed
 from moed.client import ServerError
@@ -24,6 +26,7 @@ from moed.client._api import new_request
 pytest_plugins = ["client_fixtures"]
 
 TABLE = json.loads((Path(__file__).parents[1] / "client/scenarios.json").read_text())
+PLACEMENT = Path(__file__).parents[1] / "cases/placements/granite-v1.json"
 LOGITS, ROUTER = np.float32([[0, 3, 1, 2]]), moed.Router(2)
 
 
@@ -34,13 +37,28 @@ class Scenario:
             self.options["token_file"] = folder / "token"
             self.options["token_file"].write_text("secret")
             flags = [*flags, f"--token-file={folder}/token"]
-        self.servers = [start_server("--log-level=debug", *flags) for _ in range(case["servers"])]
+        if "connect_timeout" in case:
+            self.options["connect_timeout"] = case["connect_timeout"]
+        self.model, self.folder = case.get("model"), folder
+        self.common_flags = ["--drain-seconds=0", "--log-level=debug", *flags]
+        each = case.get("each", [[]] * case["servers"])
+        self.servers = [start_server(*self.flags_of({"flags": own})) for own in each]
         names = {"nowhere": f"{self.servers[0].unix}-nowhere"}
         for i, server in enumerate(self.servers):
             names |= {f"unix{i}": server.unix, f"path{i}": server.unix.removeprefix("unix:")}
             names |= {f"tcp{i}": server.tcp, f"port{i}": server.tcp.partition(":")[2]}
         self.address, self.client_type = case["address"].format(**names), client_type
-        self.buffers, self.streams = [], {}
+        self.names, self.buffers, self.streams, self.first_answers = names, [], {}, {}
+        if self.model:
+            for server in self.servers:
+                server.await_model()
+
+    def flags_of(self, step):
+        flags = [*self.common_flags, *(each.format(placement=PLACEMENT) for each in step["flags"])]
+        if self.model is None:
+            return flags
+        model = tuned_copy(self.model, self.folder) if step.get("tuned") else model_of(self.model)
+        return [*flags, f"--model={model}"]
 
     @cached_property
     def client(self):
@@ -52,7 +70,7 @@ class Scenario:
             try:
                 getattr(self, step["do"])(step)
             except (ServerError, ValueError) as error:
-                assert step.get("words", "") in str(error)
+                assert step.get("words", "").format(**self.names) in str(error)
                 failures[getattr(error, "code", "INVALID_ARGUMENT")] += 1
         gc.collect(1)  # so that another client's connection is closed now
         fails = step.get("fails", {})
@@ -77,7 +95,8 @@ class Scenario:
 
     def server(self, step):
         if step["server"] == "counting":
-            return next(each for each in self.servers if moed.Client(each.unix).get_load())
+            loads = ((each, moed.Client(each.unix).get_load()) for each in self.servers)
+            return next(each for each, load in loads if any(map(np.any, load.values())))
         return self.servers[step["server"]]
 
     def direct(self, step):
@@ -101,6 +120,47 @@ class Scenario:
             assert rows.y[0, 0] == pytest.approx(4)
             assert not {"weights", "row_weights"} & rows.as_dict().keys()
         assert self.call(step, "dispatch", *given, weigh_input=True, want=["weights"]).weights
+
+    def forward(self, step):
+        tensors = [tokens_of(self.model)[: step.get("tokens")]]
+        if "ids" in step:
+            ids = torch.tensor(step["ids"], dtype=torch.int32)
+            tensors = [tensors[0][: len(ids)], ids, torch.full(ids.shape, 0.5)]
+        x, named = tensors[0], {"layer": step.get("layer", 1)}
+        named["routed_only"] = step.get("routed_only", False)
+        if step.get("into"):
+            named["out"] = {"x": self.buffers[-1].remote((1, x.shape[1]), x.dtype)}
+            tensors = [x[:1]]
+        batches = (
+            zip(*(t.split(1) for t in tensors), strict=True)
+            if step.get("one_by_one")
+            else [tensors]
+        )
+        got = torch.cat([self.call(step, "forward", *batch, **named).x for batch in batches])
+
+        # The layer in this process gives the bits of a whole server.
+        layer = moed.load_layer(model_of(self.model), named["layer"])
+        want = layer(*tensors, routed_only=named["routed_only"]).x
+        assert (got.dtype, got.shape) == (x.dtype, x.shape)
+        assert (got.double() - want.double()).norm() <= 1e-2 * want.double().norm()
+        key = str([named, step.get("ids"), step.get("tokens")])
+        if step.get("anew"):
+            self.first_answers.clear()
+        assert_same_bits(got, self.first_answers.setdefault(key, got))
+
+    def ran(self, step):
+        if "server" in step:
+            load = self.direct(step).get_load("layer/1")
+        else:
+            load = self.call(step, "get_load", "layer/1")
+        assert load["layer/1"].tolist() == step["counts"]
+
+    def restart(self, step):
+        server = self.server(step)
+        server.stop(signal.SIGKILL)
+        server.flags = self.flags_of(step)
+        server.start()
+        server.await_model()
 
     def load(self, step):
         load = self.call(step, "get_load", step.get("counter"), reset=step.get("reset", False))
@@ -156,8 +216,6 @@ class Scenario:
 @pytest.mark.parametrize("client_type", [moed.Client, moed.AsyncClient])
 @pytest.mark.parametrize("name", TABLE)
 def test_ends_as_the_table_says(name, client_type, start_server, tmp_path):
-    if "model" in TABLE[name]:
-        pytest.skip("the Python clients do not call shards yet")
     scenario = Scenario(TABLE[name], client_type, start_server, tmp_path)
     for step in TABLE[name]["steps"]:
         scenario.take(step)

@@ -114,6 +114,17 @@ def test_servers_split_the_layers_and_stand_in_for_each_other(serve_model, mixtr
         moed.torch.load_remote(folder, [servers[0].unix, servers[1].unix])
 
 
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "gemma4_text", "gpt_oss"])
+def test_shards_give_the_logits_of_one_server(model_type, serve_model, tmp_path):
+    small_model(model_type).save_pretrained(tmp_path)
+    want = moed.torch.load_remote(tmp_path, serve_model(tmp_path).unix)(TOKENS).logits
+    shards = [serve_model(tmp_path, f"--shard={i}/3").tcp for i in range(3)]
+    for servers in (shards, "ipv4:" + ",".join(shards)):
+        assert relative_error(moed.torch.load_remote(tmp_path, servers)(TOKENS).logits, want) < 1e-5
+    with pytest.raises(ValueError, match=r"^servers: .*no server holds its shard 1/3"):
+        moed.torch.load_remote(tmp_path, shards[::2])
+
+
 def test_a_batch_that_is_too_large_for_one_message(serve_model, mixtral):
     tokens = torch.randint(32, (8, 64))
     small = serve_model(model_of("mixtral"), "--max-message-bytes=65536").unix
@@ -188,6 +199,13 @@ def test_granite(serve_model):
     ours = model(tokens).logits
     del model
     server.stop()
+
+    shards = [serve_model(GRANITE, f"--shard={i}/3") for i in range(3)]  # 11, 11 and 10 experts
+    model = moed.torch.load_remote(GRANITE, [each.unix for each in shards], dtype=torch.float32)
+    assert torch.equal(model.generate(prompt, max_new_tokens=12, do_sample=False), tokens)
+    del model
+    for shard in shards:
+        shard.stop()
 
     with torch.no_grad():
         plain = plain_model(folder, dtype=torch.bfloat16)

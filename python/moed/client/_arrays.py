@@ -127,9 +127,8 @@ def to_bytes(array: Any) -> bytes:
 
 def from_bytes(data: bytes, dtype: Dtype, shape: Sequence[int], like: Any) -> Any:
     """A writable array of the kind of `like` and on its device."""
-    if not is_torch(like):
-        element = _framework_dtype(np.ndarray, dtype.name)
-        return np.frombuffer(bytearray(data), element).reshape(shape)
+    if type(like) is np.ndarray or not is_torch(like):
+        return np.ndarray(shape, _framework_dtype(np.ndarray, dtype.name), bytearray(data))
     torch = sys.modules["torch"]
     if not data:
         return from_host_bytes(np.empty(0, np.uint8), dtype, shape, like)
@@ -142,6 +141,10 @@ def _framework_dtype(tensor_type: type, name: str) -> Any:
     framework = framework_of(tensor_type)
     assert framework is not None
     return framework.dtype(name)
+
+
+def numpy_dtype(dtype: Dtype) -> Any:
+    return _framework_dtype(np.ndarray, dtype.name)
 
 
 def reinterpret(raw: Any, dtype: Dtype, shape: Sequence[int]) -> Any:

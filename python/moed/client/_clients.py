@@ -12,7 +12,7 @@ from moed.client._credentials import Credentials, File
 from moed.client._load import sum_load
 from moed.client._ops import AwaitableOps, BlockingOps, Op
 from moed.client._server import Server
-from moed.client._servers import CallOptions, Servers
+from moed.client._servers import CallOptions
 from moed.client._session import Session
 from moed.client._steps import run, run_async
 from moed.client._streams import AsyncStream, Stream
@@ -50,7 +50,7 @@ class _AnyClient:
         self._options = CallOptions(timeout, wait_for_server)
         credentials = Credentials(tls_ca, tls_cert, tls_key, tls_server_name, token_file, insecure)
         servers = [Server(each, credentials, connect_timeout) for each in _addresses.split(address)]
-        self._session = Session(Servers(servers))
+        self._session = Session(servers)
 
     def with_options(self: AnyClient, **changes: "Unpack[_OptionChanges]") -> AnyClient:
         """The same client, with another timeout, wait_for_server, request_id or load_counter."""
@@ -72,7 +72,7 @@ class Client(_AnyClient, BlockingOps):
 
     def get_infos(self) -> dict[str, dict[str, Any]]:
         """The `get_info` of each server that answers, by its address."""
-        return run(self._session.get_infos(self._options))
+        return run(self._session.pool.get_infos(self._options))
 
     def get_load(
         self, name: str | None = None, *, reset: bool = False, remove: bool = False
@@ -140,7 +140,7 @@ class AsyncClient(_AnyClient, AwaitableOps):
         return await run_async(self._session.get_info(self._options))
 
     async def get_infos(self) -> dict[str, dict[str, Any]]:
-        return await run_async(self._session.get_infos(self._options))
+        return await run_async(self._session.pool.get_infos(self._options))
 
     async def get_load(
         self, name: str | None = None, *, reset: bool = False, remove: bool = False

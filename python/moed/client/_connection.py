@@ -1,7 +1,9 @@
-"""A gRPC channel, whose calls end at their deadlines even if its server freezes."""
+"""A gRPC channel, whose calls end at their deadlines, or sooner, if its server freezes."""
 
 import contextlib
+import functools
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +13,7 @@ import grpc
 
 from moed.client import _keeper
 from moed.client._api import message_type
-from moed.client._stalled_sockets import cut_stalled_sockets
+from moed.client._stalled_sockets import cut_sockets, cut_stalled_sockets
 
 # How long a call may outlast its deadline before its socket is suspect.
 _PATIENCE_SECONDS = 0.2
@@ -21,7 +23,11 @@ class Connection:
     """A channel, which closes once no call, stream or server refers to this object."""
 
     def __init__(
-        self, address: str, channel: grpc.Channel, headers: tuple[tuple[str, str], ...]
+        self,
+        address: str,
+        channel: grpc.Channel,
+        headers: tuple[tuple[str, str], ...],
+        connect_timeout: float,
     ) -> None:
         self.channel = channel
         self.has_answered = False
@@ -30,7 +36,9 @@ class Connection:
         self._headers = headers
         self._methods: dict[str, Any] = {}
         self._numbers = itertools.count()
-        self._deadlines: dict[int, float] = {}
+        self._connect_timeout = connect_timeout
+        self._calls: dict[int, tuple[float, Callable[[], bool] | None]] = {}
+        self._is_in_doubt = False
         self._is_watched = False
         self._watching = threading.Lock()
         _keeper.when_collected(self, lambda: _in_background(channel.close))
@@ -53,33 +61,54 @@ class Connection:
     def headers(self, request_id: str | None = None) -> tuple[tuple[str, str], ...]:
         return (*self._headers, ("x-request-id", request_id)) if request_id else self._headers
 
-    def begin_call(self, deadline: float | None) -> int:
-        """Gives the number to pass to `end_call`."""
+    def begin_call(self, deadline: float | None, has_refuge: Callable[[], bool] | None) -> int:
+        """Gives the number to pass to `end_call`.
+
+        While `has_refuge` holds, the call fails as soon as its server turns out to be frozen.
+        """
         number = next(self._numbers)
-        if deadline is not None:
+        if deadline is not None or has_refuge is not None:
             with self._watching:
-                self._deadlines[number] = deadline
+                self._calls[number] = deadline or math.inf, has_refuge
                 if not self._is_watched:
                     self._is_watched = True
                     _in_background(self._watch)
         return number
 
     def end_call(self, number: int) -> None:
-        self._deadlines.pop(number, None)
+        self._calls.pop(number, None)
 
     def _watch(self) -> None:
-        """Cuts stalled sockets when a call is overdue. Ends after an interval without calls."""
+        """Looks after the calls that are slow or overdue. Ends after an interval without calls."""
         last_seen = -1
         while True:
             time.sleep(_PATIENCE_SECONDS)
             with self._watching:
-                deadlines, number = self._deadlines.copy().values(), next(self._numbers)
-                if not deadlines and number == last_seen + 1:
+                calls, number = self._calls.copy(), next(self._numbers)
+                if not calls and number == last_seen + 1:
                     self._is_watched = False
                     return
+            if not self._is_in_doubt and self._can_flee(before=last_seen):
+                self._is_in_doubt = True
+                _in_background(functools.partial(self._cut_if_frozen, last_seen))
             last_seen = number
-            if any(each + _PATIENCE_SECONDS < time.monotonic() for each in deadlines):
+            if any(due + _PATIENCE_SECONDS < time.monotonic() for due, _ in calls.values()):
                 cut_stalled_sockets(self._address)
+
+    def _can_flee(self, before: int) -> bool:
+        calls = self._calls.copy().items()
+        return any(number < before and refuge and refuge() for number, (_, refuge) in calls)
+
+    def _cut_if_frozen(self, before: int) -> None:
+        """A blocking call cannot be cancelled, but it fails when its socket is shut down."""
+        check = self.check_health.future(b"")
+        try:
+            check.exception(self._connect_timeout)
+        except grpc.FutureTimeoutError:
+            if self._can_flee(before):
+                cut_sockets(self._address)
+            check.cancel()
+        self._is_in_doubt = False
 
 
 def _in_background(job: Callable[[], None]) -> None:

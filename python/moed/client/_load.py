@@ -33,7 +33,7 @@ def _distinct(
 ) -> Steps[list[Server]]:
     """Lists each running server once, even if several of the addresses lead to it."""
     by_id: dict[str, Server] = {}
-    for server in [member for each in listed for member in each.members()]:
+    for server in [member for each in listed for member in each.members({})]:
         try:
             info, _ = yield from Call(new_request("GetInfo"), [server], True).run(options, deadline)
         except UnreachableError:

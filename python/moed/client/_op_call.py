@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from moed import _native
 from moed._op_list import OPS
 from moed._options import GROUPS, Layout, check_router_inputs
 from moed._results import Result
-from moed.client import _arrays
+from moed.client import _arrays, _encoding
 from moed.client._api import Message, message_type
 from moed.client._buffers import RemoteTensor
 from moed.client._ops import Op
@@ -22,7 +24,6 @@ _LOCAL_ONLY = ("unused_rows", "max_choices", "skip_padding", "needs")
 
 _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
 
-_EXCHANGE_REQUEST = message_type("ExchangeRequest")
 _TENSOR = message_type("Tensor")
 
 # Gives the place of an array that lies in a mapped buffer.
@@ -50,15 +51,6 @@ def _options_message(name: str, options: Any) -> Message:
     return message
 
 
-@lru_cache(maxsize=1024)
-def _tensor_header(name: str, dtype: Any, shape: tuple[int, ...]) -> bytes:
-    """A Tensor without its elements. Parsing one takes less time than setting its fields."""
-    if max(shape, default=0) >= 2**31:
-        raise ValueError(f"{name}: has shape {list(shape)}; expected sizes below 2^31")
-    header = _TENSOR(dtype=_arrays.find_dtype(name, dtype).api_number, shape=shape)
-    return bytes(header.SerializeToString())
-
-
 def _write_slice(place: RemoteTensor, message: Message) -> None:
     message.handle, message.offset, message.size = place.handle, place.offset, place.nbytes
 
@@ -78,16 +70,19 @@ def _fits(shape: tuple[int, ...], room: tuple[int, ...], spare_axis: int) -> boo
 
 
 class OpCall:
+    """All of a call but its arrays' elements. Unless it has buffers or `out`, it can be reused."""
+
     def __init__(
-        self, op: Op, arguments: Mapping[str, Any], load_counter: str | None, locate: Locate
+        self, op: Op, arguments: Mapping[str, Any], load_counter: str | None, locate: Locate | None
     ) -> None:
-        self._envelope = _EXCHANGE_REQUEST()
-        self.request = getattr(self._envelope, op.name)
+        self.request = getattr(message_type("ExchangeRequest")(), op.name)  # without `inline`
+        self.inline: dict[str, _encoding.TensorField] = {}
         self._op = op
         self._places: list[RemoteTensor] = []  # they keep their buffers until the answer
         self._locate = locate
         self._inline_bytes = 0
-        self._like: Any = None  # the array whose kind and device the outputs take
+        self._like: Any = None  # an empty array whose kind and device the outputs take
+        self._narrow: set[str] = set()
         self._out: Mapping[str, Any] = {}
         self._shared_gpus: set[int] = set()
 
@@ -104,29 +99,42 @@ class OpCall:
         # The server does not wait for this process's CUDA streams, so they must finish first.
         for gpu in self._shared_gpus:
             sys.modules["torch"].cuda.current_stream(gpu).synchronize()
-
-    @property
-    def handles(self) -> list[str]:
-        return [place.handle for place in self._places]
+        self._locate = None  # it would keep the client alive
+        self.handles = [place.handle for place in self._places]
+        self._options: bytes = self.request.SerializeToString()
+        size = len(self._options) + sum(field.size for field in self.inline.values())
+        self.envelope = _encoding.envelope(op.name, size)
 
     @property
     def repeatable(self) -> bool:
         # A first attempt could still use a buffer after the second one's answer has handed it back.
         return not self._places and not getattr(self.request, "load_counter", "")
 
-    def for_stream(self) -> bytes:
-        self.request.SetInParent()
-        message: bytes = self._envelope.SerializeToString()
-        return message
+    def pieces(self, arguments: Mapping[str, Any]) -> list[bytes]:
+        """The serialized request: its options, then a header and the elements of each `inline`."""
+        pieces = [self._options]
+        for name, field in self.inline.items():
+            value = arguments[name]
+            if name in self._narrow:
+                value = _arrays.widen_indices(name, value)
+            pieces += field.header, _arrays.to_bytes(value)
+        return pieces
 
     def result(self, response: Message) -> Result[Any]:
-        outputs = {
-            field.name: self._read_output(field.name, tensor)
-            for field, tensor in response.ListFields()
-            if type(tensor) is _TENSOR
-        }
-        result = self._op.result_type(**outputs)
+        result = object.__new__(self._op.result_type)
+        outputs = result.__dict__
+        for field, tensor in response.ListFields():
+            if type(tensor) is not _TENSOR:
+                continue
+            if (name := field.name) in self._out:
+                outputs[name] = self._fill_output(name, tensor)
+            else:
+                dtype = _arrays.BY_API_NUMBER[tensor.dtype]
+                outputs[name] = _arrays.from_bytes(tensor.data, dtype, tensor.shape[:], self._like)
         return result._without_weights() if self._weighed else result
+
+    def result_on_stream(self, answer: Message, _address: str) -> Result[Any]:
+        return self.result(getattr(answer, self._op.name))
 
     def _set(self, name: str, value: Any) -> None:
         field = getattr(self.request, name)
@@ -156,8 +164,8 @@ class OpCall:
             _arrays.check_array(name, value)
             _arrays.find_dtype(name, value.dtype)
             if self._like is None:
-                self._like = value
-            place = self._locate(value)
+                self._like = value.new_empty(0) if _arrays.is_torch(value) else np.empty(0)
+            place = self._locate(value) if self._locate else None
             if place is not None and (gpu := _arrays.cuda_device(value)) is not None:
                 self._shared_gpus.add(gpu)
         if place is not None:
@@ -166,15 +174,20 @@ class OpCall:
 
     def _write_input(self, name: str, value: Any, tensor: Message) -> None:
         if name in OPS[self._op.name].indices and _arrays.is_array(value):
-            value = _arrays.widen_indices(name, value)
+            given, value = value, _arrays.widen_indices(name, value)
+            if value is not given:
+                self._narrow.add(name)
         place = self._find_in_buffer(name, value)
-        tensor.MergeFromString(_tensor_header(name, value.dtype, value.shape))
+        dtype, shape = _arrays.find_dtype(name, value.dtype), tuple(value.shape)
+        if max(shape, default=0) >= 2**31:
+            raise ValueError(f"{name}: has shape {list(shape)}; expected sizes below 2^31")
         if place is not None:
+            tensor.dtype, tensor.shape[:] = dtype.api_number, shape
             _write_slice(place, tensor.buffer)
         else:
             self._inline_bytes += value.nbytes
             check_message_bytes(name, self._inline_bytes)
-            tensor.data = _arrays.to_bytes(value)
+            self.inline[name] = _encoding.tensor_field(self.request.__class__, name, dtype, shape)
 
     def _place_outputs(self, out: object, arguments: Mapping[str, Any]) -> None:
         if not isinstance(out, Mapping):
@@ -230,11 +243,9 @@ class OpCall:
         applied = ("weights", "row_weights") if arguments.get("weigh_input") else ()
         return [name for name in _native.describe(self._op.name, described) if name not in applied]
 
-    def _read_output(self, name: str, tensor: Message) -> Any:
+    def _fill_output(self, name: str, tensor: Message) -> Any:
         dtype, shape = _arrays.BY_API_NUMBER[tensor.dtype], tuple(tensor.shape[:])
-        given = self._out.get(name)
-        if given is None:
-            return _arrays.from_bytes(tensor.data, dtype, shape, self._like)
+        given = self._out[name]
 
         # In a buffer the server leaves no gaps, so only the first axis can have room to spare.
         axis = 0 if name in self.request.into else self._rows_axis(name)

@@ -48,11 +48,14 @@ def forward(
 
 def _as_method(op: Op, signature: Callable[..., Any]) -> Any:
     parameters = inspect.signature(signature).parameters
+    names = tuple(parameters)
 
     @functools.wraps(signature)
     def method(self: Any, /, *positional: Any, **arguments: Any) -> Any:
         signature(*positional, **arguments)  # raises Python's own errors for a wrong call
-        return self._call_op(op, dict(zip(parameters, positional, strict=False), **arguments))
+        for index, value in enumerate(positional):
+            arguments[names[index]] = value
+        return self._call_op(op, arguments)
 
     own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     method.__dict__["__signature__"] = inspect.Signature([own, *parameters.values()])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
@@ -11,6 +12,7 @@ from moed.client._api import Message, method_of
 from moed.client._connection import Connection
 from moed.client._credentials import Credentials
 from moed.client._errors import ServerError, UnavailableError, UnreachableError, error_for
+from moed.client._holdings import Holding
 
 PROBE_SECONDS = 0.25
 
@@ -25,15 +27,15 @@ class Server:
         self.is_balanced = _addresses.is_balanced(address)
         # Set by a failure or a timeout, and cleared when the server passes a health check.
         self.is_down = False
-        # The MoE layers that it runs. None until it is asked, and again once a call has failed.
-        self.layers: frozenset[int] | None = None
+        # What it held when it last said so. None until then.
+        self.holding: Holding | None = None
         self._credentials = credentials
-        self._connect_timeout = connect_timeout
+        self.connect_timeout = connect_timeout
         self._next_probe = 0.0
         self._connection: Connection | None = self._open()  # reports a bad file at once
 
-    def members(self) -> list["Server"]:
-        """Gives a Server for each address that gRPC spreads the calls over."""
+    def members(self, known: Mapping[str, "Server"]) -> list["Server"]:
+        """Gives a Server for each address that gRPC spreads the calls over, new unless known."""
         if not self.is_balanced:
             return [self]
         addresses, credentials = _addresses.resolve(self.address), self._credentials
@@ -42,7 +44,7 @@ class Server:
         if credentials.uses_tls and credentials.tls_server_name is None:
             host, _ = _addresses.hosts_of(self.address)[0]
             credentials = dataclasses.replace(credentials, tls_server_name=host)
-        return [Server(each, credentials, self._connect_timeout) for each in addresses]
+        return [known.get(at) or Server(at, credentials, self.connect_timeout) for at in addresses]
 
     def suspect(self, used: Connection) -> None:
         """Checks on the server after a call was given up. The deadline may only have been short."""
@@ -57,7 +59,7 @@ class Server:
         """Asks in the background whether it serves again, unless it was asked a moment ago."""
         if time.monotonic() < self._next_probe:
             return
-        self._next_probe = time.monotonic() + self._connect_timeout + PROBE_SECONDS
+        self._next_probe = time.monotonic() + self.connect_timeout + PROBE_SECONDS
         try:
             connection = self.connect()
         except (OSError, ValueError):  # a bad credentials file, which the next call will report
@@ -70,7 +72,7 @@ class Server:
                 self.is_down = False
             self._next_probe = time.monotonic() + PROBE_SECONDS * self.is_down
 
-        check = connection.check_health.future(_HEALTH_REQUEST, self._connect_timeout)
+        check = connection.check_health.future(_HEALTH_REQUEST, self.connect_timeout)
         check.add_done_callback(conclude)
 
     def connect(self) -> Connection:
@@ -100,7 +102,6 @@ class Server:
         lost = code in ("UNAVAILABLE", "CANCELLED")
         if lost:
             self.is_down = True
-        self.layers = None  # another server may have taken its address
         # A new channel reads the files again, and does not wait out the old one's backoff.
         stale = code == "UNAUTHENTICATED" or (lost and not used.is_ready())
         if stale and self._connection is used:
@@ -116,7 +117,7 @@ class Server:
             # The server sets the limits.
             "grpc.max_receive_message_length": -1,
             # Despite its name, this is the time that one attempt to connect may take.
-            "grpc.min_reconnect_backoff_ms": max(round(self._connect_timeout * 1000), 100),
+            "grpc.min_reconnect_backoff_ms": max(round(self.connect_timeout * 1000), 100),
             "grpc.max_reconnect_backoff_ms": 1000,
             # A shell's http_proxy is meant for the internet, not for a server in the cluster.
             "grpc.enable_http_proxy": 0,
@@ -130,11 +131,9 @@ class Server:
             options["grpc.lb_policy_name"] = "round_robin"
         tls, headers = self._credentials.read_tls(), self._credentials.read_headers(self.address)
         if tls is None or _addresses.is_unix_socket(self.address):
-            return Connection(
-                self.address, grpc.insecure_channel(self.address, [*options.items()]), headers
-            )
-        if self._credentials.tls_server_name is not None:
-            options["grpc.ssl_target_name_override"] = self._credentials.tls_server_name
-        return Connection(
-            self.address, grpc.secure_channel(self.address, tls, [*options.items()]), headers
-        )
+            channel = grpc.insecure_channel(self.address, [*options.items()])
+        else:
+            if self._credentials.tls_server_name is not None:
+                options["grpc.ssl_target_name_override"] = self._credentials.tls_server_name
+            channel = grpc.secure_channel(self.address, tls, [*options.items()])
+        return Connection(self.address, channel, headers, self.connect_timeout)

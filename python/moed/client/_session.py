@@ -5,19 +5,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from moed._results import Result
-from moed.client import _arrays, _cuda, _keeper, _lease
-from moed.client._api import Message, as_dict, new_request
+from moed.client import _arrays, _cuda, _keeper, _known_calls, _lease
+from moed.client._api import Message, new_request
 from moed.client._buffers import Buffer, RemoteTensor
-from moed.client._errors import DeadlineExceededError, UnavailableError, error_for
+from moed.client._errors import DeadlineExceededError, UnavailableError
 from moed.client._lease import Lease, Memory
 from moed.client._op_call import OpCall
 from moed.client._ops import Op
+from moed.client._pool import Pool, info_of
 from moed.client._server import PROBE_SECONDS, Server
 from moed.client._servers import Call, CallOptions, Servers
 from moed.client._steps import Steps
@@ -27,23 +27,23 @@ _PIECE_BYTES = 1 << 20
 
 
 class Session:
-    def __init__(self, servers: Servers) -> None:
-        self._servers: Servers | None = servers
+    def __init__(self, servers: list[Server]) -> None:
+        self._open: tuple[Servers, Pool] | None = Servers(servers), Pool(servers)
         # Replaced, never changed, so that any thread can read it.
         self._memories: dict[str, weakref.ref[Memory]] = {}
         self._adding = threading.Lock()
-        self._first_answer: dict[str, str] = {}
         self._maker = _keeper.this_process()
 
     @property
     def servers(self) -> Servers:
-        _keeper.check_made_here(self._maker)
-        if self._servers is None:
-            raise ValueError("the client is closed")
-        return self._servers
+        return self._while_open()[0]
+
+    @property
+    def pool(self) -> Pool:
+        return self._while_open()[1]
 
     def close(self) -> None:
-        self._servers = None
+        self._open = None
 
     def servers_for(self, handles: Collection[str]) -> list[Server]:
         if not handles:
@@ -54,48 +54,30 @@ class Session:
                 return [memory.lease.server]
         return servers.home_first()
 
-    def prepare(self, options: CallOptions, op: Op, arguments: Mapping[str, Any]) -> OpCall:
-        return OpCall(op, arguments, options.load_counter, self._locate)
+    def describe(self, options: CallOptions, op: Op, arguments: Mapping[str, Any]) -> OpCall:
+        locate = self._locate if self._memories else None
+        return _known_calls.describe(op, arguments, options.load_counter, locate)
 
     def call_op(
         self, options: CallOptions, op: Op, arguments: Mapping[str, Any]
     ) -> Steps[Result[Any]]:
-        call = self.prepare(options, op, arguments)
+        call, pool = self.describe(options, op, arguments), self.pool
+        pieces = call.pieces(arguments)
+        if op.name == "forward" and not call.handles:
+            return call.result((yield from pool.forward(call, pieces, options)))
         servers = self.servers_for(call.handles)
-        deadline = options.deadline()
-        if op.name == "forward" and len(servers) > 1:
-            servers = yield from _running(call.request.layer, servers, options, deadline)
-        sent = Call(call.request, servers, call.repeatable, bool(call.handles))
-        response, _ = yield from sent.run(options, deadline)
-        return self.result_of(call, response)
-
-    def result_of(self, call: OpCall, response: Message) -> Result[Any]:
-        """Refuses an answer from another checkpoint than the client's first one came from."""
-        if found := getattr(response, "fingerprint", ""):
-            first = self._first_answer.setdefault("fingerprint", found)
-            if found != first:
-                raise error_for(
-                    "FAILED_PRECONDITION",
-                    f"fingerprint: a server answered from checkpoint {found}, but this client's "
-                    f"earlier answers came from {first}",
-                )
+        sent = Call(
+            call.request, servers, call.repeatable, bool(call.handles), None, lambda _: pieces
+        )
+        response, server = yield from sent.run(options)
+        if op.name == "forward":
+            pool.checked(call, response, server.address)
         return call.result(response)
 
     def get_info(self, options: CallOptions) -> Steps[dict[str, Any]]:
         call = Call(new_request("GetInfo"), self.servers.home_first(), repeatable=True)
         response, _ = yield from call.run(options)
-        return _info_of(response)
-
-    def get_infos(self, options: CallOptions) -> Steps[dict[str, dict[str, Any]]]:
-        infos, failures = {}, []
-        for server in self.servers.home_first():
-            try:
-                infos[server.address] = _info_of((yield from _ask(server, options)))
-            except (UnavailableError, DeadlineExceededError) as failure:
-                failures.append(failure)
-        if not infos:
-            raise failures[0]
-        return infos
+        return info_of(response)
 
     def create_buffer(self, options: CallOptions, size: int, lease: float | None) -> Steps[Buffer]:
         request = new_request("CreateBuffer", size=_check_size(size), lease_seconds=lease)
@@ -200,6 +182,12 @@ class Session:
             )
             yield from self._call_on_buffer(options, request, deadline)
 
+    def _while_open(self) -> tuple[Servers, Pool]:
+        _keeper.check_made_here(self._maker)
+        if (opened := self._open) is None:
+            raise ValueError("the client is closed")
+        return opened
+
     def _call_on_buffer(
         self, options: CallOptions, request: Message, deadline: float | None
     ) -> Steps[Message]:
@@ -241,12 +229,13 @@ class Session:
         home, memories = self.servers.home, (each() for each in self._memories.values())
         if home.is_down and any(each and each.lease.server is home for each in memories):
             with contextlib.suppress(UnavailableError, DeadlineExceededError):
-                yield from _ask(home, CallOptions(PROBE_SECONDS, wait_for_server=False))
+                call = Call(new_request("GetInfo"), [home], repeatable=True)
+                yield from call.run(CallOptions(PROBE_SECONDS, wait_for_server=False))
                 home.is_down = False
         return self.servers.home_first()
 
     def _locate(self, array: Any) -> RemoteTensor | None:
-        if not self._memories or array.nbytes == 0:
+        if array.nbytes == 0:
             return None
         address, gpu = _arrays.address_of(array), _arrays.cuda_device(array)
         if address is None:
@@ -259,31 +248,6 @@ class Session:
             if mapping.cuda_device == gpu and 0 <= offset <= memory.lease.size - array.nbytes:
                 return Buffer(memory).remote(array.shape, array.dtype, offset)
         return None
-
-
-def _ask(server: Server, options: CallOptions, deadline: float | None = None) -> Steps[Message]:
-    call = Call(new_request("GetInfo"), [server], repeatable=True)
-    info, _ = yield from call.run(options, deadline)
-    server.layers = frozenset(layer.index for layer in info.model.layers)
-    return info
-
-
-def _info_of(response: Message) -> dict[str, Any]:
-    return as_dict(response) if response.HasField("model") else {**as_dict(response), "model": None}
-
-
-def _running(
-    layer: int, servers: list[Server], options: CallOptions, deadline: float | None
-) -> Steps[list[Server]]:
-    """Lists the servers that run a layer, and then those whose layers are not known."""
-    for server in servers:
-        if server.layers is None and not server.is_down:
-            with contextlib.suppress(UnavailableError):
-                yield from _ask(server, replace(options, wait_for_server=False), deadline)
-    known = [server for server in servers if layer in (server.layers or ())]
-    unknown = [server for server in servers if server.layers is None]
-    # If none has the layer, the call goes to any server, whose error lists the layers that it has.
-    return sorted(known + unknown, key=lambda server: server.is_down) or servers
 
 
 def _check_size(size: int) -> int:

@@ -1,4 +1,4 @@
-"""Ends writes to a frozen server.
+"""Ends calls to a frozen server.
 
 gRPC cannot cancel a write that its socket has half taken, so that call and those behind it overrun
 their deadlines. Closing the channel waits for the write too. Only the socket itself can end it.
@@ -20,6 +20,13 @@ from moed.client import _addresses
 _WATCH_SECONDS = 0.1
 # Given this type, Python leaves a descriptor's own blocking mode as it is.
 _UNCHANGED = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+
+
+def cut_sockets(address: str) -> None:
+    """Shuts down all of the process's sockets to `address`."""
+    for each in _copy_sockets(_peers_at(address)):
+        with each, contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
 
 
 def cut_stalled_sockets(address: str) -> None:

@@ -3,16 +3,22 @@
 import json
 import os
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from moed import _native
 from moed.torch._openmp import let_threads_sleep
-from moed.torch._remote_blocks import Remote, RemoteBlock, ServedLayer, replace_blocks
+from moed.torch._remote_blocks import Remote, RemoteBlock, replace_blocks
+from moed.torch._served import (
+    LOCAL_SETTING,
+    ServedLayer,
+    find_folder,
+    infos_once_loaded,
+    served_layers,
+    shares_cpus_with_a_server,
+)
 
 if TYPE_CHECKING:
     from moed.client import Client
@@ -20,13 +26,6 @@ if TYPE_CHECKING:
 _HUB_ARGUMENTS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # These would load other weights than the servers', or spread the experts over ranks.
 _REFUSED_ARGUMENTS = ("variant", "gguf_file", "distributed_config", "tp_plan", "tp_size")
-# The settings that a caller may change, since no MoE block reads them.
-_LOCAL_SETTING = re.compile(
-    r"_.*|output_.*|return_dict|use_cache|.*dtype|quantization_config|transformers_version"
-    r"|.*token_id|tie_word_embeddings|.*attention.*|.*rope.*|.*sliding_window.*"
-    r"|max_position_embeddings|base_model_.._plan"
-)
-_POLL_SECONDS = 0.1
 
 
 def load_remote(
@@ -37,7 +36,7 @@ def load_remote(
     """A transformers model for inference, whose MoE blocks call `moed --model` servers.
 
     `checkpoint` is a folder or a hub name. The servers must hold that same checkpoint, and every
-    MoE layer among them. The experts' weights are neither loaded nor allocated here.
+    expert among them. The experts' weights are neither loaded nor allocated here.
     """
     from moed.client import Client  # not on import, so that the local ops do not load gRPC
 
@@ -46,8 +45,9 @@ def load_remote(
         if arguments.get(name) is not None:
             raise ValueError(f"{name}: cannot go with experts that are on servers")
     client = servers if isinstance(servers, Client) else Client(servers)
-    folder = _folder_of(checkpoint, arguments)
-    layers = _served_layers(client, folder)
+    hub = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
+    folder = find_folder(checkpoint, arguments.pop("subfolder", None) or "", **hub)
+    layers = served_layers(client, folder, client.get_infos())
 
     settings = json.loads((folder / "config.json").read_bytes())
     if (settings.get("quantization_config") or {}).get("quant_method") == "mxfp4":
@@ -61,77 +61,9 @@ def load_remote(
     model = loaded[0] if arguments.get("output_loading_info") else loaded
     # A call that needs a gradient is refused, and this lets a plain call work outside `no_grad`.
     model.requires_grad_(False)
-    infos = _infos_once_loaded(client, set(layers))
-    if _shares_cpus_with_a_server(infos):
+    if shares_cpus_with_a_server(infos_once_loaded(client, layers)):
         let_threads_sleep(model)
     return loaded
-
-
-def _folder_of(checkpoint: str | os.PathLike[str], arguments: dict[str, Any]) -> Path:
-    """Takes the arguments that locate a checkpoint out of `arguments`."""
-    hub = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
-    subfolder = Path(arguments.pop("subfolder", None) or "")
-    name = os.fspath(checkpoint)
-    if os.path.isdir(name):
-        return name / subfolder
-    if not isinstance(checkpoint, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise FileNotFoundError(f"checkpoint: {name} is neither a folder nor a hub name")
-    from huggingface_hub import snapshot_download
-
-    patterns = [str(subfolder / each) for each in ("*.json", "model*.safetensors")]
-    return Path(snapshot_download(name, allow_patterns=patterns, **hub), subfolder)
-
-
-def _served_layers(client: "Client", folder: Path) -> dict[int, ServedLayer]:
-    checkpoint = _native.Checkpoint(os.fsencode(folder))
-    fingerprint = checkpoint.fingerprint()
-    infos = client.get_infos()
-    described = {}
-    for address, info in infos.items():
-        if (model := info["model"]) is None:
-            raise ValueError(f"servers: {address} was started without --model")
-        if model["fingerprint"] != fingerprint:
-            raise ValueError(
-                f"servers: {address} holds another checkpoint than {folder}: a "
-                f"{model['type']} with fingerprint {model['fingerprint']}, not {fingerprint}"
-            )
-        described.update({layer["index"]: layer for layer in model["layers"]})
-    if missing := [index for index in checkpoint.moe_layers if index not in described]:
-        raise ValueError(
-            f"servers: none runs the MoE layers {missing}; those that answered are "
-            + ", ".join(infos)
-        )
-    most_bytes = min(
-        info["limits"][limit]
-        for info in infos.values()
-        for limit in ("max_message_bytes", "max_output_bytes")
-    )
-    return {
-        index: ServedLayer(client, fingerprint, layer, most_bytes)
-        for index, layer in described.items()
-    }
-
-
-def _shares_cpus_with_a_server(infos: dict[str, dict[str, Any]]) -> bool:
-    from moed.client._addresses import stays_on_host
-
-    return any(stays_on_host(at) and info["device"]["name"] == "cpu" for at, info in infos.items())
-
-
-def _infos_once_loaded(client: "Client", layers: set[int]) -> dict[str, dict[str, Any]]:
-    while True:
-        loading = set()
-        infos = client.get_infos()
-        for info in infos.values():
-            model = info["model"] or {"layers": [], "loaded": False}
-            held = {layer["index"] for layer in model["layers"]}
-            if model["loaded"]:
-                layers = layers - held
-            else:
-                loading |= held
-        if layers.isdisjoint(loading):
-            return infos
-        time.sleep(_POLL_SECONDS)
 
 
 def _model_class(settings: dict[str, Any]) -> Any:
@@ -187,7 +119,7 @@ def _without_experts(base: Any, folder: Path, layers: dict[int, ServedLayer]) ->
 def _refuse_changes(saved: dict[str, Any], given: dict[str, Any]) -> None:
     for name in sorted(saved.keys() | given.keys(), key=str):
         before, after = saved.get(name), given.get(name)
-        if _LOCAL_SETTING.fullmatch(str(name)) or repr(before) == repr(after):
+        if LOCAL_SETTING.fullmatch(str(name)) or repr(before) == repr(after):
             continue
         if isinstance(before, dict) and isinstance(after, dict):
             _refuse_changes(before, after)

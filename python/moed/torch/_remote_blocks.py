@@ -1,48 +1,10 @@
 """The modules that stand in for a model's MoE blocks, and which block gets which."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from moed.client import Client
-
-# Room in a message for all but the tensors' bytes.
-_HEADER_BYTES = 1024
-
-
-class ServedLayer:
-    """One layer on the servers. Copies of a model share it."""
-
-    def __init__(
-        self, client: "Client", fingerprint: str, described: dict[str, Any], most_bytes: int
-    ) -> None:
-        self.index: int = described["index"]
-        self.needs_choices: bool = described["needs_choices"]
-        self._client = client
-        self._fingerprint = fingerprint
-        # A token in F32, and an I64 id and an F32 weight for each of its choices.
-        token_bytes = 4 * described["hidden_size"] + 12 * described["top_k"]
-        self._most_tokens = max((most_bytes - _HEADER_BYTES) // token_bytes, 1)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, tensors: dict[str, Tensor], **options: Any) -> dict[str, Tensor]:
-        """One round trip, unless the batch is too large for a message."""
-        tokens = len(tensors["x"])
-        if tokens <= self._most_tokens:
-            arguments = {**tensors, **options}
-            return self._client.forward(
-                **arguments, layer=self.index, fingerprint=self._fingerprint
-            ).as_dict()
-        parts = [
-            self({name: t[at : at + self._most_tokens] for name, t in tensors.items()}, **options)
-            for at in range(0, tokens, self._most_tokens)
-        ]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-    def __deepcopy__(self, memo: object) -> "ServedLayer":
-        return self
+from moed.torch._served import ServedLayer
 
 
 class Remote(nn.Module):
