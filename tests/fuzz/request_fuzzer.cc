@@ -29,14 +29,16 @@ constexpr size_t kLeftoverBytes = 256 << 10;
 
 void RequireOk(const absl::Status& status) { Require(status.ok(), "success", status.ToString()); }
 
-bool BlamesFingerprint(const absl::Status& status) {
-  return absl::IsFailedPrecondition(status) && absl::StartsWith(status.message(), "fingerprint: ");
+bool WasMeantForAnotherServer(const absl::Status& status) {
+  return absl::IsFailedPrecondition(status) &&
+         (absl::StartsWith(status.message(), "fingerprint: ") ||
+          absl::StartsWith(status.message(), "holding: "));
 }
 
 void RequireClientsFault(const absl::Status& status) {
   Require((absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status) ||
            absl::IsNotFound(status) || absl::IsPermissionDenied(status) ||
-           absl::IsUnimplemented(status) || BlamesFingerprint(status)) &&
+           absl::IsUnimplemented(status) || WasMeantForAnotherServer(status)) &&
               !status.message().empty(),
           "an error that blames the request", status.ToString());
 }

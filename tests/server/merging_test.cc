@@ -47,15 +47,12 @@ class Merging : public ServerTest {
   }
 
   // Returns once the server has the call.
-  template <class Work>
-  auto Start(Work work) {
+  Pending StartCall(const OpCase& call) {
     const int before = CallsInServer();
-    auto pending = std::async(std::launch::async, std::move(work));
+    Pending pending =
+        std::async(std::launch::async, [this, call] { return Send(connection(), call); });
     EXPECT_TRUE(Eventually([&] { return CallsInServer() > before; }));
     return pending;
-  }
-  Pending StartCall(const OpCase& call) {
-    return Start([this, call] { return Send(connection(), call); });
   }
 
   // Keeps the device busy until it is no longer stalled.
@@ -133,7 +130,9 @@ TEST_P(Merging, ACallInSharedMemoryJoinsToo) {
   const Tensors alone = Answer(call);
   Pending first = Occupy();
   Pending other = StartCall(Call(1, 2));
-  auto placed = Start([&] { return buffers().RunWithin(handle, call, alone); });
+  auto placed =
+      std::async(std::launch::async, [&] { return buffers().RunWithin(handle, call, alone); });
+  EXPECT_TRUE(Eventually([&] { return Info().queued_calls() == 2; }));
   fake().Stall(false);
   EXPECT_OK(placed.get());
   EXPECT_OK(first.get().status());

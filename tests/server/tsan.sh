@@ -11,5 +11,5 @@ ldd $tests | awk '$1 ~ /^lib(grpc|gpr|upb|absl|stdc)/ { print "called_from_lib:"
 printf 'race:%s\n' grpc::internal::CallOp grpc_core::AVL >>build/tsan_suppressions.txt  # its templates
 filter='Reuse.Sixteen*:About.Resetting*:Buffer*:*Streams*:DeviceFaults*:Errors.CallsCutOff*:Metrics*'
 filter+=':HostExports*:Regions.AReplay*:Program.Sigterm*:Program.ALost*'
-filter+=':Layers.Concurrent*:Loading.Health*:StartUp.Sigterm*-*/cuda'
+filter+=':Layers.Concurrent*:Merging*:ManyWorkers*:Loading.Health*:StartUp.Sigterm*-*/cuda'
 TSAN_OPTIONS="suppressions=$PWD/build/tsan_suppressions.txt" $tests --gtest_filter="$filter" "$@"
