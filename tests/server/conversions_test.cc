@@ -140,8 +140,8 @@ TEST(Options, EachRequestsOwnFieldsArrive) {
 
 // A field that no option reads would be ignored in silence.
 void ExpectEveryFieldIsRead(const Descriptor& message, const std::vector<OptionField>& options) {
-  const std::set<std::string> others = {"want",         "into",  "timed",
-                                        "load_counter", "layer", "fingerprint"};
+  const std::set<std::string> others = {"want",  "into",        "timed",  "load_counter",
+                                        "layer", "fingerprint", "holding"};
   for (int i = 0; i < message.field_count(); ++i) {
     const auto* field = message.field(i);
     if (field->message_type() == v1::Tensor::descriptor() ||

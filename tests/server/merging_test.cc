@@ -22,7 +22,8 @@ class Merging : public ServerTest {
  protected:
   using Pending = std::future<absl::StatusOr<Tensors>>;
 
-  void ServeMade(const server::Limits& limits = {.lanes = kStreams}) {
+  void ServeMade(const server::Limits& limits = {.lanes = kStreams}, int hidden = 32) {
+    made_.hidden = hidden;
     Serve({made_.WriteTo(folder_.Path("model"))}, limits);
   }
   void TearDown() override { fake().Stall(false); }
@@ -81,7 +82,7 @@ class Merging : public ServerTest {
   }
 
  private:
-  const MadeModel made_{.layers = 4};
+  MadeModel made_{.layers = 4};
   const Folder folder_;
   uint64_t seed_ = 0;
 };
@@ -165,16 +166,15 @@ TEST_P(Merging, ABadCancelledOrExpiredCallHarmsNoOther) {
 }
 
 TEST_P(Merging, ABatchThatHasNoRoomRunsItsCallsOneByOne) {
-  ASSERT_NO_FATAL_FAILURE(ServeMade({.max_device_bytes = 32 << 20, .lanes = 2}));
-  // Each token takes about 1 MiB of scratch, and a lane has 16.
+  ASSERT_NO_FATAL_FAILURE(ServeMade({.max_device_bytes = 32 << 20, .lanes = 2}, /*hidden=*/4096));
+  // Each token takes half a MiB of scratch, and a lane has 16.
   const auto heavy = [&](int tokens) {
-    OpCase call = WithChoices(Call(1, tokens), 4096);
-    call.inputs["ids"] = HostTensor::Filled(DType::kI32, {tokens, 4096}, -1);
+    OpCase call = WithChoices(Call(1, tokens), 64);
+    call.inputs["ids"] = HostTensor::Filled(DType::kI32, {tokens, 64}, -1);
     call.inputs["ids"].SetBits(0, 1);
-    call.inputs["x"] = Random(tokens).Normal(DType::kF32, {tokens, 32});
     return call;
   };
-  EXPECT_EQ(BatchesFor({heavy(7), heavy(8)}), 2);
+  EXPECT_EQ(BatchesFor({heavy(14), heavy(20)}), 2);
 
   Pending first = Occupy();
   Pending large = StartCall(heavy(40));
@@ -205,7 +205,8 @@ TEST_P(Merging, OverloadIsRefusedAtOnce) {
 TEST_P(Merging, DecodingDoesNotWaitBehindLongCalls) {
   ASSERT_NO_FATAL_FAILURE(ServeMade({.lanes = 2, .max_queue = 1}));
   fake().Stall(true);
-  std::array pending = {StartCall(Call(1, 300)), StartCall(Call(1, 300)), StartCall(Call(1, 1))};
+  std::array pending = {StartCall(WithChoices(Call(1, 2), 65)), StartCall(Call(1, 300)),
+                        StartCall(Call(1, 1))};
   EXPECT_EQ(Info().queued_calls(), 1);
   EXPECT_TRUE(Eventually([&] { return fake().launches == 2; }));
   fake().Stall(false);

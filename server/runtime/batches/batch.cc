@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "moed/kernels/core/limits.h"
 #include "moed/kernels/core/status_macros.h"
 
 namespace moed::server {
@@ -44,7 +45,12 @@ bool WantsRows(OpCall& call) {
 }
 
 bool Batch::CanHold(OpCall& call) {
+  // A few tokens with thousands of choices each take as long as a prompt does.
+  const auto is_long = [](const Field& input) {
+    return Has(input.role, Role::kIndices) && input.tensor->shape[1] > kMaxTopK;
+  };
   return TokensOf(call) > 0 && TokensOf(call) <= kMostTokens &&
+         std::ranges::none_of(call.inputs(), is_long) &&
          std::ranges::all_of(call.inputs(), &Field::OnHost) &&
          std::ranges::all_of(call.outputs(), &Field::OnHost);
 }

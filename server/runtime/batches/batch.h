@@ -23,7 +23,7 @@ class Batch {
   static constexpr int kMostTokens = 256;
   using RunOnLane = absl::FunctionRef<absl::Status(OpCall&, AcceptOutputs)>;
 
-  // Whether the call has few enough tokens, and all its tensors where the host can copy them.
+  // Whether the call is short, and has all its tensors where the host can copy them.
   static bool CanHold(OpCall& call);
   // Whether two calls with equal options and weights differ only in their tokens.
   static bool CanJoin(OpCall& first, OpCall& second);
