@@ -61,9 +61,11 @@ def main() -> None:
                 seconds[name].append(time.perf_counter() - start)
     stream.close()
     requests.put(None)
+    assert not [*answers]  # grpcio can hang at exit while a stream is ending
     print(f"Median µs for a call. Unpermute takes and gives 1 x {WIDTH} BF16 values.")
-    for name, times in seconds.items():
-        print(f"{name:24}{statistics.median(times) * 1e6:8.0f}")
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, median in medians.items():
+        print(f"{name:24}{median * 1e6:8.0f}{median / medians['bare grpcio, empty']:8.2f} times")
 
 
 if __name__ == "__main__":

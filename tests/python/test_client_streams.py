@@ -87,6 +87,18 @@ def test_an_idle_stream_notices_that_its_server_has_gone(start_server):
         assert echo(stream, 3).result().x == 3
 
 
+def test_answers_of_one_size_may_differ_in_form(client):
+    """The rows in use vary from call to call, and the elements look like the bytes around them."""
+    random = np.random.default_rng(0)
+    with client.stream() as stream:
+        for _ in range(200):
+            x = random.integers(0, 27, (2, random.integers(1, 3)), np.uint8)
+            given = x, random.integers(-1, 2, (2, 1), np.int32), moed.Layout(2)
+            want = ["y", "counts"][: random.integers(1, 3)]
+            streamed, alone = (each.permute(*given, want=want) for each in (stream, client))
+            np.testing.assert_equal(streamed.result().as_dict(), alone.as_dict())
+
+
 def test_a_call_like_an_earlier_one_shares_nothing_with_it(client):
     y = np.float32([[1, 2]])
     first = client.unpermute(y, ROWS).x

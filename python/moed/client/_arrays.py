@@ -16,7 +16,7 @@ from moed._op_list import dtype_name
 from moed.client._api import message_type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # there is one of each
 class Dtype:
     name: str  # in both frameworks
     api_number: int
@@ -128,7 +128,7 @@ def to_bytes(array: Any) -> bytes:
 def from_bytes(data: bytes, dtype: Dtype, shape: Sequence[int], like: Any) -> Any:
     """A writable array of the kind of `like` and on its device."""
     if type(like) is np.ndarray or not is_torch(like):
-        return np.ndarray(shape, _framework_dtype(np.ndarray, dtype.name), bytearray(data))
+        return np.ndarray(shape, numpy_dtype(dtype), bytearray(data))
     torch = sys.modules["torch"]
     if not data:
         return from_host_bytes(np.empty(0, np.uint8), dtype, shape, like)
@@ -143,6 +143,7 @@ def _framework_dtype(tensor_type: type, name: str) -> Any:
     return framework.dtype(name)
 
 
+@cache
 def numpy_dtype(dtype: Dtype) -> Any:
     return _framework_dtype(np.ndarray, dtype.name)
 

@@ -10,10 +10,15 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from moed.client._api import message_type
+import grpc
+
+from moed.client._api import Message, message_type
 from moed.client._arrays import Dtype
+from moed.client._errors import error_for
 
 _TENSOR = message_type("Tensor")
+_EXCHANGE_RESPONSE = message_type("ExchangeResponse")
+_CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 _LENGTH_DELIMITED = 2
 
 
@@ -41,6 +46,14 @@ def envelope(op: str, request_size: int) -> bytes:
 
 def for_stream(op: str, pieces: Sequence[bytes]) -> bytes:
     return b"".join([envelope(op, sum(map(len, pieces))), *pieces])
+
+
+def from_stream(raw: bytes) -> Message:
+    """Parses an ExchangeResponse, and raises its error."""
+    answer = _EXCHANGE_RESPONSE.FromString(raw)
+    if answer.HasField("error"):
+        raise error_for(_CODE_NAMES.get(answer.error.code, "UNKNOWN"), answer.error.message)
+    return answer
 
 
 def _field_start(message: Any, name: str, size: int) -> bytes:

@@ -17,20 +17,16 @@ from typing import Any
 import grpc
 
 from moed.client import _keeper
-from moed.client._api import Message, message_type
 from moed.client._connection import Connection
-from moed.client._errors import UnavailableError, UnreachableError, error_for
+from moed.client._errors import ServerError, UnavailableError, UnreachableError
 from moed.client._server import Server
 from moed.client._servers import CallOptions
-
-_CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
-_RESPONSE = message_type("ExchangeResponse")
 
 # How long an answer is left for a caller that has been reading its own.
 _GRACE_SECONDS = 0.002
 
-# Takes an answer and its server's address, and gives the call's result or a future of it.
-Decode = Callable[[Message, str], Any]
+# Takes a serialized answer and its server's address, and gives the call's result or a future of it.
+Decode = Callable[[bytes, str], Any]
 
 
 class Answer(Future[Any]):
@@ -182,9 +178,7 @@ class Exchange:
             self._requests.put(request)
         if self._finishing:
             self._requests.put(None)
-        start: Any = self._connection.channel.stream_stream(
-            "/moed.v1.Moe/Exchange", None, _RESPONSE.FromString
-        )
+        start: Any = self._connection.channel.stream_stream("/moed.v1.Moe/Exchange")
         self._sent = threading.Event()
         self._answers: Any = start(
             _once_connected(self._connection, self._requests, self._sent),
@@ -192,15 +186,14 @@ class Exchange:
         )
         self._answers.add_done_callback(functools.partial(_wake, self._wakes))
 
-    def _settle(self, response: Message) -> None:
+    def _settle(self, response: bytes) -> None:
         self._connection.has_answered = True
         answer, decode, _, _ = self._pending.popleft()
         answer.exchange = None
-        if response.HasField("error"):
-            code = _CODE_NAMES.get(response.error.code, "UNKNOWN")
-            return answer.set_exception(error_for(code, response.error.message))
         try:
             result = decode(response, self._server.address)
+        except ServerError as refusal:
+            answer.set_exception(refusal.with_traceback(None))  # its frames would keep buffers
         except BaseException as error:
             answer.set_exception(error)
             if not isinstance(error, Exception):

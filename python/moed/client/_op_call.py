@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from moed._op_list import OPS
 from moed._options import GROUPS, Layout, check_router_inputs
 from moed._results import Result
 from moed.client import _arrays, _encoding
+from moed.client._answer_form import AnswerForm
 from moed.client._api import Message, message_type
 from moed.client._buffers import RemoteTensor
 from moed.client._ops import Op
@@ -25,6 +26,8 @@ _LOCAL_ONLY = ("unused_rows", "max_choices", "skip_padding", "needs")
 _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
 
 _TENSOR = message_type("Tensor")
+
+_Output = tuple[str, _arrays.Dtype, tuple[int, ...]]  # with its name and shape
 
 # Gives the place of an array that lies in a mapped buffer.
 Locate = Callable[[Any], RemoteTensor | None]
@@ -85,6 +88,7 @@ class OpCall:
         self._narrow: set[str] = set()
         self._out: Mapping[str, Any] = {}
         self._shared_gpus: set[int] = set()
+        self._form: tuple[AnswerForm, list[_Output], Message] | None = None
 
         if "router" in arguments:
             check_router_inputs(arguments)
@@ -121,20 +125,45 @@ class OpCall:
         return pieces
 
     def result(self, response: Message) -> Result[Any]:
-        result = object.__new__(self._op.result_type)
-        outputs = result.__dict__
-        for field, tensor in response.ListFields():
-            if type(tensor) is not _TENSOR:
-                continue
-            if (name := field.name) in self._out:
-                outputs[name] = self._fill_output(name, tensor)
-            else:
-                dtype = _arrays.BY_API_NUMBER[tensor.dtype]
-                outputs[name] = _arrays.from_bytes(tensor.data, dtype, tensor.shape[:], self._like)
-        return result._without_weights() if self._weighed else result
+        return self.result_of(*self._outputs_of(response))
 
-    def result_on_stream(self, answer: Message, _address: str) -> Result[Any]:
-        return self.result(getattr(answer, self._op.name))
+    def result_on_stream(self, raw: bytes, _address: str) -> Result[Any]:
+        return self.result_of(*self.read_from_stream(raw)[1])
+
+    def read_from_stream(self, raw: bytes) -> tuple[Message, tuple[list[_Output], Sequence[bytes]]]:
+        """Gives the response, which may lack its elements, and the arguments of `result_of`."""
+        if self._form is not None:
+            form, outputs, response = self._form
+            if (elements := form.elements(raw)) is not None:
+                return response, (outputs, elements)
+        response = getattr(_encoding.from_stream(raw), self._op.name)
+        outputs, elements = self._outputs_of(response)
+        if self._form is None and (found := AnswerForm.find(raw, elements)) is not None:
+            for name, *_ in outputs:
+                getattr(response, name).ClearField("data")
+            # A copy, since a parsed message keeps all the bytes that it was given.
+            self._form = found, outputs, response.FromString(response.SerializeToString())
+        return response, (outputs, elements)
+
+    @staticmethod
+    def _outputs_of(response: Message) -> tuple[list[_Output], Sequence[bytes]]:
+        outputs, elements = [], []
+        for field, tensor in response.ListFields():
+            if type(tensor) is _TENSOR:
+                dtype = _arrays.BY_API_NUMBER[tensor.dtype]
+                outputs.append((field.name, dtype, tuple(tensor.shape[:])))
+                elements.append(tensor.data)
+        return outputs, elements
+
+    def result_of(self, outputs: list[_Output], elements: Sequence[bytes]) -> Result[Any]:
+        result = object.__new__(self._op.result_type)
+        arrays = result.__dict__
+        for index, (name, dtype, shape) in enumerate(outputs):
+            if name in self._out:
+                arrays[name] = self._fill_output(name, dtype, shape, elements[index])
+            else:
+                arrays[name] = _arrays.from_bytes(elements[index], dtype, shape, self._like)
+        return result._without_weights() if self._weighed else result
 
     def _set(self, name: str, value: Any) -> None:
         field = getattr(self.request, name)
@@ -243,8 +272,9 @@ class OpCall:
         applied = ("weights", "row_weights") if arguments.get("weigh_input") else ()
         return [name for name in _native.describe(self._op.name, described) if name not in applied]
 
-    def _fill_output(self, name: str, tensor: Message) -> Any:
-        dtype, shape = _arrays.BY_API_NUMBER[tensor.dtype], tuple(tensor.shape[:])
+    def _fill_output(
+        self, name: str, dtype: _arrays.Dtype, shape: tuple[int, ...], data: bytes
+    ) -> Any:
         given = self._out[name]
 
         # In a buffer the server leaves no gaps, so only the first axis can have room to spare.
@@ -260,7 +290,7 @@ class OpCall:
 
         view = given[tuple(map(slice, shape))]
         if self._is_added_to(name, given):
-            view += _arrays.from_bytes(tensor.data, dtype, shape, given)
+            view += _arrays.from_bytes(data, dtype, shape, given)
         elif name not in self.request.into:
-            view[...] = _arrays.from_bytes(tensor.data, dtype, shape, given)
+            view[...] = _arrays.from_bytes(data, dtype, shape, given)
         return view

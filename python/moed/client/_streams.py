@@ -10,7 +10,7 @@ from typing import Any
 
 from moed.client import _keeper
 from moed.client._api import Message
-from moed.client._encoding import for_stream
+from moed.client._encoding import for_stream, from_stream
 from moed.client._exchange import Answer, Decode, Exchange
 from moed.client._op_call import OpCall
 from moed.client._ops import AwaitableOps, Op, PendingOps
@@ -20,6 +20,11 @@ from moed.client._servers import CallOptions, Through
 from moed.client._session import Session
 from moed.client._shards import is_partial
 from moed.client._steps import Background, Steps
+
+
+def _read_ping(raw: bytes, _address: str) -> None:
+    if raw:
+        from_stream(raw)
 
 
 class _Sender:
@@ -80,11 +85,13 @@ class _Sender:
             raise ValueError("the stream is closed")
 
     def _whole_result(
-        self, pool: Pool, call: OpCall, pieces: Sequence[bytes], answer: Message, address: str
+        self, pool: Pool, call: OpCall, pieces: Sequence[bytes], raw: bytes, address: str
     ) -> Any:
-        if is_partial(answer.forward) and not call.handles:
+        response, outputs = call.read_from_stream(raw)
+        if is_partial(response) and not call.handles:
             return Background(self._forward(pool, call, pieces, None))  # says what is missing
-        return call.result(pool.checked(call, answer.forward, address))
+        pool.checked(call, response, address)
+        return call.result_of(*outputs)
 
     def _forward(
         self, pool: Pool, call: OpCall, pieces: Sequence[bytes], through: Through | None
@@ -104,7 +111,7 @@ class _Sender:
     def _send_to(
         self, server: Server, pieces: Sequence[bytes], deadline: float | None
     ) -> Future[Message]:
-        message = for_stream("forward", pieces), lambda answer, _: answer.forward, deadline
+        message = for_stream("forward", pieces), lambda raw, _: from_stream(raw).forward, deadline
         with self._lock:
             answer = self._to_pool[server].send(*message) if server in self._to_pool else None
             while answer is None:
@@ -129,7 +136,7 @@ class _AnyStream:
         _keeper.when_collected(self, self._sender.close)
 
     def _ping(self) -> Future[None]:
-        return self._sender.send(b"", lambda *_: None)
+        return self._sender.send(b"", _read_ping)
 
 
 class Stream(_AnyStream, PendingOps):
