@@ -18,11 +18,13 @@ namespace {
 // An H100 runs a batch of Qwen3-30B this many times as fast as the 16 cores of its host.
 constexpr double kGpuSpeed = 20;
 
+constexpr char kNeedsSizes[] =
+    "place needs --sizes, since the servers are not the shards of one split";
+
 using ServerInfos = std::map<std::string, v1::GetInfoResponse>;
 
-// The pool that runs now.
+// The servers that run one range of layers now.
 struct RunningPool {
-  std::string fingerprint;
   std::vector<LayerLoad> loads;
   // As the first replica of each shard has them. They are empty if the servers differ in their
   // number of shards.
@@ -50,8 +52,8 @@ absl::StatusOr<LayerLoad> LoadOf(int index, const ServerInfos& servers,
   const auto counter =
       std::ranges::find(counters.counters(), absl::StrCat("layer/", index), &v1::LoadCounter::name);
   if (counter == counters.counters().end()) {
-    return absl::FailedPreconditionError(absl::StrCat("no server counts the load of layer ", index,
-                                                      "; give --server all of the pool"));
+    return absl::FailedPreconditionError(
+        absl::StrCat("no server counts the load of layer ", index));
   }
   LayerLoad load = {index, 0, {counter->counts().begin(), counter->counts().end()}};
   std::vector<bool> held(load.counts.size());
@@ -59,6 +61,7 @@ absl::StatusOr<LayerLoad> LoadOf(int index, const ServerInfos& servers,
     const auto layer = std::ranges::find(info.model().layers(), index, &v1::Layer::index);
     if (layer == info.model().layers().end()) continue;
     load.expert_bytes = std::max(load.expert_bytes, layer->expert_bytes());
+    load.can_use_copies = layer->top_k() > 1;
     for (const size_t expert : layer->experts()) {
       if (expert >= held.size()) return absl::InternalError(address + " holds an unknown expert");
       held[expert] = true;
@@ -92,20 +95,41 @@ void DescribeShards(const ServerInfos& servers, RunningPool& pool) {
   }
 }
 
-absl::StatusOr<RunningPool> AskPool(const Client& client) {
-  MOED_ASSIGN_OR_RETURN(const ServerInfos servers, client.GetInfoOfEach());
-  MOED_RETURN_IF_ERROR(CheckOneModel(servers));
-  MOED_ASSIGN_OR_RETURN(const v1::GetLoadResponse counters, client.GetLoad());
-  const v1::Model& model = servers.begin()->second.model();
-  RunningPool pool = {model.fingerprint()};
+// Room on one server is of no use to the layers of another, so each range is planned by itself.
+using Ranges = std::map<std::vector<int>, ServerInfos>;
+
+absl::StatusOr<Ranges> GroupByLayers(const ServerInfos& servers) {
+  Ranges ranges;
+  for (const auto& [address, info] : servers) {
+    std::vector<int> indices;
+    for (const v1::Layer& layer : info.model().layers()) indices.push_back(layer.index());
+    ranges[indices].emplace(address, info);
+  }
+  for (const int index : servers.begin()->second.model().moe_layers()) {
+    const auto holding = std::ranges::count_if(
+        ranges, [&](const auto& range) { return std::ranges::count(range.first, index) > 0; });
+    if (holding == 1) continue;
+    return absl::FailedPreconditionError(
+        holding == 0
+            ? absl::StrCat("no server holds layer ", index, "; give --server all of the pool")
+            : absl::StrCat("the servers of layer ", index, " differ in their --layers"));
+  }
+  return ranges;
+}
+
+absl::StatusOr<RunningPool> DescribeRange(const std::vector<int>& indices,
+                                          const ServerInfos& servers,
+                                          const v1::GetLoadResponse& counters) {
+  RunningPool pool;
   bool has_counts = false;
-  for (const int index : model.moe_layers()) {
+  for (const int index : indices) {
     MOED_ASSIGN_OR_RETURN(pool.loads.emplace_back(), LoadOf(index, servers, counters));
     has_counts |= std::ranges::max(pool.loads.back().counts) > 0;
   }
   if (!has_counts) {
-    return absl::FailedPreconditionError(
-        "the servers have counted no choices yet; first run text like that which they will serve");
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the servers of layer ", indices.front(),
+        " have counted no choices yet; first run text like that which they will serve"));
   }
   DescribeShards(servers, pool);
   return pool;
@@ -115,8 +139,7 @@ absl::StatusOr<std::vector<ShardRoom>> RoomsFor(const PlaceOptions& options,
                                                 const RunningPool& pool) {
   std::vector<ShardRoom> rooms = pool.rooms;
   if (options.sizes.empty() && rooms.size() < 2) {
-    return absl::InvalidArgumentError(
-        "place needs --sizes, since the servers are not the shards of one split");
+    return absl::InvalidArgumentError(kNeedsSizes);
   }
   if (!options.sizes.empty() && options.sizes.size() != rooms.size()) {
     rooms.assign(options.sizes.size(), {});
@@ -173,13 +196,27 @@ std::string ReportOn(const std::vector<LayerPlacement>& planned, const RunningPo
 }  // namespace
 
 absl::Status Place(const CommandLine& line) {
-  MOED_ASSIGN_OR_RETURN(const RunningPool pool, AskPool(Client(line.server, line.client)));
-  MOED_ASSIGN_OR_RETURN(const std::vector<ShardRoom> rooms, RoomsFor(line.place, pool));
-  ExpertPlacement placement = {pool.fingerprint};
-  MOED_ASSIGN_OR_RETURN(placement.layers,
-                        internal::Within("--sizes", PlanPlacement(pool.loads, rooms)));
+  const Client client(line.server, line.client);
+  MOED_ASSIGN_OR_RETURN(const ServerInfos servers, client.GetInfoOfEach());
+  MOED_RETURN_IF_ERROR(CheckOneModel(servers));
+  MOED_ASSIGN_OR_RETURN(const Ranges ranges, GroupByLayers(servers));
+  MOED_ASSIGN_OR_RETURN(const v1::GetLoadResponse counters, client.GetLoad());
+  ExpertPlacement placement = {servers.begin()->second.model().fingerprint()};
+  std::string report;
+  for (const auto& [indices, holders] : ranges) {
+    MOED_ASSIGN_OR_RETURN(const RunningPool pool, DescribeRange(indices, holders, counters));
+    MOED_ASSIGN_OR_RETURN(const std::vector<ShardRoom> rooms, RoomsFor(line.place, pool));
+    if (!placement.layers.empty() && placement.layers.front().shards.size() != rooms.size()) {
+      return absl::InvalidArgumentError(kNeedsSizes);
+    }
+    MOED_ASSIGN_OR_RETURN(const std::vector<LayerPlacement> planned,
+                          internal::Within("--sizes", PlanPlacement(pool.loads, rooms)));
+    placement.layers.insert(placement.layers.end(), planned.begin(), planned.end());
+    absl::StrAppend(&report, "Layers ", indices.front(), "-", indices.back(), "\n",
+                    ReportOn(planned, pool, rooms));
+  }
   MOED_RETURN_IF_ERROR(ReplaceFile(line.out, {placement.ToJson()}));
-  (IsStandardOutput(line.out) ? std::cerr : std::cout) << ReportOn(placement.layers, pool, rooms);
+  (IsStandardOutput(line.out) ? std::cerr : std::cout) << report;
   return absl::OkStatus();
 }
 

@@ -67,7 +67,9 @@ class Packing {
       return a->share_of_copy() < b->share_of_copy();
     };
     std::priority_queue<Expert*, std::vector<Expert*>, decltype(is_idler)> busiest;
-    for (Expert& expert : experts_) busiest.push(&expert);
+    for (Expert& expert : experts_) {
+      if (loads_[expert.layer].can_use_copies) busiest.push(&expert);
+    }
     while (spare >= 1 && !busiest.empty()) {
       Expert* expert = busiest.top();
       busiest.pop();

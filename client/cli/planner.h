@@ -18,6 +18,9 @@ struct LayerLoad {
   int index = 0;
   uint64_t expert_bytes = 0;
   std::vector<int64_t> counts;  // for each expert; all zeros stand for an even load
+  // Clients pick a copy by all of a token's ids, so with one choice they would always pick the
+  // same.
+  bool can_use_copies = true;
 };
 
 struct ShardRoom {

@@ -5,7 +5,7 @@ add_executable(moed_client_tests ${tests} pools.cc support.cc)
 target_compile_definitions(moed_client_tests PRIVATE MOED_WITH_CUDA=$<BOOL:${MOED_WITH_CUDA}>)
 target_link_libraries(moed_client_tests PRIVATE
   moed_planner moed_safetensors moed_test_support
-  nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
+  nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main ${CMAKE_DL_LIBS})
 target_compile_options(moed_client_tests PRIVATE -O0)  # half the compile time of -O1
 add_dependencies(moed_client_tests moectl moed_round_trip moed_disaggregated)
 

@@ -40,6 +40,10 @@ TEST(Planner, SpareRoomHoldsCopiesOfTheBusiestExperts) {
   const auto planned = Value(cli::PlanPlacement(loads, rooms));
   EXPECT_THAT(planned.at(0).shards, testing::Each(testing::Contains(1)));
   EXPECT_NEAR(cli::OutlookOf(planned, loads, rooms).time, 0.5, 1e-9);
+
+  const std::vector<LayerLoad> top_one = {{0, 1, loads[0].counts, /*can_use_copies=*/false}};
+  EXPECT_NEAR(cli::OutlookOf(Value(cli::PlanPlacement(top_one, rooms)), loads, rooms).time, 0.75,
+              1e-9);
 }
 
 TEST(Planner, EveryPlanFitsAndHoldsEveryExpert) {
@@ -70,13 +74,14 @@ TEST(Planner, EveryPlanFitsAndHoldsEveryExpert) {
 class Place : public testing::Test {
  protected:
   // In each layer, expert 9 gets half of the choices, 8 a quarter, and 7 and 6 an eighth each.
-  void SendLoad() {
+  void SendLoad() { SendLoad(pool_); }
+  void SendLoad(const Pool& pool) {
     *request_.mutable_x() = F32Tensor({1, 64}, std::vector<float>(64, 1));
     *request_.mutable_ids() = I32Tensor({1, 8}, {9, 9, 9, 9, 8, 8, 7, 6});
     *request_.mutable_weights() = F32Tensor({1, 8}, std::vector<float>(8, 1));
     for (const int layer : {0, 1}) {
       request_.set_layer(layer);
-      answer_ = Value(ToFloats(Value(Client(pool_.unix_addresses()).Forward(request_)).x()));
+      answer_ = Value(ToFloats(Value(Client(pool.unix_addresses()).Forward(request_)).x()));
     }
   }
 
@@ -119,6 +124,20 @@ TEST_F(Place, ItTakesTheSizesAndSpeedsOfAnotherPool) {
   }
   EXPECT_THAT(Run({"--sizes=40%,40%,40%"}).out, HasSubstr("Copies: 4"));
   EXPECT_EQ(ExpertPlacement::Parse(Run({"--out=/dev/stdout"}).out).status(), absl::OkStatus());
+}
+
+TEST_F(Place, EachRangeOfLayersHasTheRoomOfItsOwnServers) {
+  const Pool ranges("granite", {{"--layers=0-0"}, {"--layers=1-1"}});
+  SendLoad(ranges);
+  const std::string both = "--server=" + ranges.unix_addresses();
+  EXPECT_TRUE(FailedWith(Run({both}), "place needs --sizes"));
+  ASSERT_TRUE(Succeeded(Run({both, "--sizes=24KiB,100%", "--speeds=20,1"})));
+  for (const int layer : {0, 1}) {
+    EXPECT_THAT(Value(Value(ExpertPlacement::Read(path_)).ExpertsOf(layer, 10, 0)),
+                ElementsAre(8, 9));
+  }
+  EXPECT_TRUE(FailedWith(Run({"--server=" + ranges[0].unix_address()}), "no server holds layer 1"));
+  EXPECT_TRUE(FailedWith(Run({both + "," + pool_.unix_addresses()}), "differ in their --layers"));
 }
 
 TEST_F(Place, ItNamesWhatIsWrongAndWritesNothing) {

@@ -1,7 +1,6 @@
 // What only the C++ client and moectl do on shards. The rest is in scenarios.json.
-#include <csignal>
-
 #include "absl/strings/str_cat.h"
+#include "moed/client/cpp/transport/layer_map.h"
 #include "moed/tests/client/pools.h"
 #include "moed/tests/client/requests.h"
 #include "moed/tests/client/served_test.h"
@@ -28,6 +27,26 @@ TEST_P(ServedTest, MoectlForwardOnShardsGivesTransformersAnswer) {
     EXPECT_TRUE(FailedWith(RunOp("forward", {"--server=" + pool[1].tcp_address(), "--layer=1", in}),
                            "shard 0/3 and shard 2/3 are missing"));
   }
+}
+
+TEST(LayerMap, AServerThatIsLoadingTakesNoWork) {
+  transport::TaskPool threads(1);
+  const auto member = [&](const std::string& name, const std::string& model) {
+    return transport::Member{
+        std::make_shared<transport::Server>("unix:" + name, ClientOptions(), false, threads),
+        WithOptions<v1::Model>(absl::StrCat(R"({"moe_layers": [1], )", model, "}"))};
+  };
+  const auto first = member("first", R"("shard": 0, "shards": 2, "loaded": true,
+      "layers": [{"index": 1, "num_experts": 2, "experts": [0], "adds_shared": true}])");
+  const auto second = member("second", R"("shard": 1, "shards": 2, "loaded": true,
+      "layers": [{"index": 1, "num_experts": 2, "experts": [1]}])");
+  const auto loading = member("whole", R"("shards": 1, "layers": [{"index": 1}])");
+  const auto map = [](const std::vector<const transport::Member*>& members) {
+    return transport::MapLayer(members, 1, "", StatusCode::kFailedPrecondition);
+  };
+  EXPECT_EQ(map({&loading, &first, &second}).value()->parts.size(), 2);
+  EXPECT_TRUE(HasError(map({&loading, &first}).status(), StatusCode::kUnavailable,
+                       "shard 1/2 is missing; the weights are still loading at unix:whole"));
 }
 
 class Shards : public testing::Test {

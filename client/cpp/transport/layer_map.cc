@@ -95,8 +95,15 @@ absl::StatusOr<SharedMap> MapLayer(Members members, int layer, const std::string
   std::vector<const Member*> loaded;
   absl::Status failure;
   for (const Member* member : members) {
-    if (member->model.has_value()) loaded.push_back(member);
     failure.Update(member->failure);
+    if (!member->model.has_value()) continue;
+    // One that is loading must not take work from servers that could do it now.
+    if (member->model->loaded()) {
+      loaded.push_back(member);
+    } else {
+      failure.Update(absl::UnavailableError(
+          absl::StrCat("the weights are still loading at ", member->server->endpoint.address())));
+    }
   }
   if (loaded.empty()) return failure.ok() ? absl::StatusOr<SharedMap>(nullptr) : failure;
   MOED_RETURN_IF_ERROR(CheckOneCheckpoint(loaded, fingerprint));

@@ -19,7 +19,7 @@ constexpr auto kSurveyTick = std::chrono::milliseconds(20);
 bool HoldTheSame(const std::optional<v1::Model>& a, const std::optional<v1::Model>& b) {
   if (!a.has_value() || !b.has_value()) return a.has_value() == b.has_value();
   return a->fingerprint() == b->fingerprint() && a->holding() == b->holding() &&
-         a->shard() == b->shard() && a->shards() == b->shards();
+         a->shard() == b->shard() && a->shards() == b->shards() && a->loaded() == b->loaded();
 }
 
 }  // namespace
@@ -116,6 +116,11 @@ void Survey::StartAsking(bool everyone) {
   for (const Entries& entries : entries_) {
     for (const auto& entry : entries) {
       if (entry->asked_at.has_value() || (entry->is_known && !everyone)) continue;
+      // Its endpoint is already trying to reach it.
+      if (entry->server->endpoint.is_down() && !everyone) {
+        next_update_ = std::min(next_update_, now + kReaskInterval);
+        continue;
+      }
       entry->asked_at = now;
       threads_.Post([this, entry] { Ask(*entry); });
     }
@@ -142,7 +147,7 @@ void Survey::Ask(Entry& entry) {
   const std::lock_guard lock(mutex_);
   if (!HoldTheSame(entry.model, model)) maps_.clear();
   entry.model = std::move(model);
-  entry.is_known = status.ok();
+  entry.is_known = status.ok() && (!entry.model.has_value() || entry.model->loaded());
   entry.is_new = false;
   entry.failure = std::move(status);
   entry.asked_at.reset();

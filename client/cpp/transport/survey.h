@@ -34,7 +34,7 @@ class Survey {
 
  private:
   struct Entry : Member {
-    bool is_known = false;               // it has answered, and has not failed since
+    bool is_known = false;               // its last answer is final, unless it is replaced
     bool is_new = true;                  // it has neither answered nor failed
     std::optional<absl::Time> asked_at;  // while its answer is awaited
   };
