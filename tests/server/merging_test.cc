@@ -182,6 +182,7 @@ TEST_P(Merging, ABatchThatHasNoRoomRunsItsCallsOneByOne) {
   fake().Stall(false);
   EXPECT_TRUE(Fails(large.get().status(), StatusCode::kResourceExhausted, "memory: "));
   EXPECT_OK(small.get().status());
+  EXPECT_OK(first.get().status());
 }
 
 TEST_P(Merging, ALostDeviceFailsEveryWaitingCall) {

@@ -22,7 +22,8 @@ class ReturningCallers {
   }
 
   void CallCame(Clock::time_point now) {
-    if (away_ > 0 && --away_ == 0 && now < due_) chances_ = kChances;
+    if (away_ == 1 && now < due_) chances_ = kChances;
+    away_ = std::max(away_ - 1, 0);
   }
 
   bool WorthWaiting(Clock::time_point now) const { return chances_ > 0 && away_ > 0 && now < due_; }
