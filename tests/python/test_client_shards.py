@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -16,7 +17,8 @@ from test_checkpoints import SETTINGS
 from tiny_models import HIDDEN, save, tiny_model
 
 import moed
-from moed.client import DeadlineExceededError, InvalidArgumentError
+from moed.client import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from moed.client._api import message_type
 from moed.client._holdings import Part
 from moed.client._shards import holders_of
 
@@ -57,7 +59,9 @@ def test_the_holder_of_a_copy_follows_the_formula():
 def test_the_bits_are_those_of_the_cpp_client(shards, tmp_path):
     files = f"--in={GRANITE.parent}/in.safetensors", f"--out={tmp_path}/answer.safetensors"
     moectl = Path(PROGRAM).with_name("moectl")
-    subprocess.run([moectl, "forward", f"--server={','.join(shards)}", "--layer=1", *files])
+    subprocess.run(
+        [moectl, "forward", f"--server={','.join(shards)}", "--layer=1", *files], check=True
+    )
     want = load_file(tmp_path / "answer.safetensors")["x"]
     assert_same_bits(moed.Client(shards).forward(X, layer=1).x, want)
 
@@ -168,6 +172,29 @@ def test_a_frozen_shard_is_named_at_the_deadline_and_comes_back(serve_model):
     servers[1].process.send_signal(signal.SIGCONT)
     assert_same_bits(client.forward(X, layer=1).x, want)
     assert_same_bits(asyncio.run(awaited.forward(X, layer=1)).x, want)
+
+
+def test_a_server_that_is_loading_counts_as_absent(shards, serve_model):
+    real = grpc.insecure_channel(serve_model(GRANITE).unix).unary_unary("/moed.v1.Moe/GetInfo")
+    info = message_type("GetInfoResponse").FromString(real(b""))
+    info.model.loaded = False
+    loading = grpc.server(ThreadPoolExecutor(1))
+    for service, method, answer in [
+        ("moed.v1.Moe", "GetInfo", info.SerializeToString()),
+        ("grpc.health.v1.Health", "Check", b"\x08\x02"),  # NOT_SERVING
+    ]:
+        handler = grpc.unary_unary_rpc_method_handler(lambda *_, answer=answer: answer)
+        handlers = grpc.method_handlers_generic_handler(service, {method: handler})
+        loading.add_generic_rpc_handlers([handlers])
+    address = f"127.0.0.1:{loading.add_insecure_port('127.0.0.1:0')}"
+    loading.start()
+    try:
+        want = moed.Client(shards).forward(X, layer=1).x
+        assert_same_bits(moed.Client([address, *shards]).forward(X, layer=1).x, want)
+        with pytest.raises(UnavailableError, match=f"shard 1/2 .*{address}: is still loading"):
+            moed.Client([address, shards[0]]).forward(X, layer=1)
+    finally:
+        loading.stop(None).wait()
 
 
 def test_waits_for_a_shard_if_asked(serve_model, whole):

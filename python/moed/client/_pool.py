@@ -93,9 +93,9 @@ class Pool:
         errand = _Errand(call, pieces, once, deadline, through, turn)
         to_ask = [each for each in self._servers.values() if not (each.holding or each.is_down)]
         for attempt in itertools.count():
-            _, silent = yield from _survey(to_ask, once, deadline)
+            _, absent = yield from _survey(to_ask, once, deadline)
             try:
-                return (yield from self._forward_as_known(errand, silent))
+                return (yield from self._forward_as_known(errand, absent))
             except ServerError as failure:
                 unavailable = isinstance(failure, UnavailableError)
                 if not unavailable and failure.code != "FAILED_PRECONDITION":
@@ -111,11 +111,12 @@ class Pool:
     def get_infos(self, options: CallOptions) -> Steps[dict[str, dict[str, Any]]]:
         deadline, once = options.deadline(), replace(options, wait_for_server=False)
         while True:
-            infos, silent = yield from _survey([*self._members().values()], once, deadline)
-            if infos and not (silent and options.wait_for_server):
+            servers = [*self._members().values()]
+            infos, absent = yield from _survey(servers, once, deadline)
+            if infos and not (options.wait_for_server and len(infos) < len(servers)):
                 return infos
             try:
-                yield from wait_to_retry(options, deadline, silent[0])
+                yield from wait_to_retry(options, deadline, absent[0])
             except DeadlineExceededError:
                 if infos:
                     return infos
@@ -147,7 +148,7 @@ class Pool:
             self._resolve_at = time.monotonic() + _RESOLVE_SECONDS
             self._servers = self._members()
 
-    def _forward_as_known(self, errand: _Errand, silent: list[ServerError]) -> Steps[Message]:
+    def _forward_as_known(self, errand: _Errand, absent: list[ServerError]) -> Steps[Message]:
         servers, call = self._servers, errand.call
         layer = call.request.layer
         holdings = self._holdings(servers, call.request.fingerprint)
@@ -155,10 +156,10 @@ class Pool:
             split = _working_split(layer, holdings, servers)
         except UncoveredError as uncovered:
             is_a_layer = any(layer in held.moe_layers for held in holdings.values())
-            if silent and not holdings:
-                raise _as_unavailable(silent[0]) from None
-            if silent and is_a_layer:
-                raise UnavailableError(f"{uncovered}; {silent[0]}") from None
+            if absent and not holdings:
+                raise _as_unavailable(absent[0]) from None
+            if absent and is_a_layer:
+                raise UnavailableError(f"{uncovered}; {absent[0]}") from None
             if is_a_layer and any(each.address.startswith("dns:") for each in self._listed):
                 raise UnavailableError(str(uncovered)) from None  # a name may list it later
             if not is_a_layer:  # any server's error says which layers there are, if any
@@ -241,28 +242,38 @@ def _expectations(fingerprint: str, holding: str) -> bytes:
 def _survey(
     servers: list[Server], options: CallOptions, deadline: float | None
 ) -> Steps[tuple[dict[str, dict[str, Any]], list[ServerError]]]:
-    """Asks the servers at once. Gives the answers by address, and the failures of the others."""
-    infos, silent = {}, []
-
-    def ask(server: Server) -> Steps[dict[str, Any] | ServerError]:
-        # A frozen server must leave the call time to use the others.
-        patience = server.connect_timeout
-        if (remaining := seconds_until(deadline)) is not None:
-            patience = min(patience, max(round(remaining / 2, 3), 0.001))
-        call = Call(new_request("GetInfo"), [server], repeatable=True)
-        try:
-            response, _ = yield from call.run(replace(options, timeout=patience))
-        except (UnavailableError, DeadlineExceededError) as failure:
-            server.is_down, server.holding = True, None
-            return failure
-        info = info_of(response)
-        server.holding = Holding.from_info(info)
-        server.is_down = not response.model.loaded and response.HasField("model")
-        return info
-
-    for server, answer in zip(servers, (yield from together([*map(ask, servers)])), strict=True):
+    """Asks the servers at once. Gives the answers by address, and why some cannot take calls."""
+    answers = yield from together([_ask(server, options, deadline) for server in servers])
+    infos, absent = {}, []
+    for server, answer in zip(servers, answers, strict=True):
         if isinstance(answer, ServerError):
-            silent.append(answer)
-        else:
-            infos[server.address] = answer
-    return infos, silent
+            absent.append(answer)
+            continue
+        infos[server.address] = answer
+        if _is_loading(answer):
+            absent.append(UnavailableError(f"{server.address}: is still loading its weights"))
+    return infos, absent
+
+
+def _ask(
+    server: Server, options: CallOptions, deadline: float | None
+) -> Steps[dict[str, Any] | ServerError]:
+    """Notes what a server holds. One that cannot take calls is asked again once it is healthy."""
+    # A frozen server must leave the call time to use the others.
+    patience = server.connect_timeout
+    if (remaining := seconds_until(deadline)) is not None:
+        patience = min(patience, max(round(remaining / 2, 3), 0.001))
+    call = Call(new_request("GetInfo"), [server], repeatable=True)
+    try:
+        response, _ = yield from call.run(replace(options, timeout=patience))
+    except (UnavailableError, DeadlineExceededError) as failure:
+        server.is_down, server.holding = True, None
+        return failure
+    info = info_of(response)
+    server.is_down = loading = _is_loading(info)
+    server.holding = None if loading else Holding.from_info(info)
+    return info
+
+
+def _is_loading(info: dict[str, Any]) -> bool:
+    return info["model"] is not None and not info["model"]["loaded"]

@@ -117,6 +117,7 @@ class _Sender:
             while answer is None:
                 self._to_pool[server] = Exchange([server], self._options)
                 answer = self._to_pool[server].send(*message)
+            self._leave_pool_if_done()  # one shard's steps go on after another's have failed
         return answer
 
     def _forget(self, answer: Future[Any]) -> None:
