@@ -61,7 +61,8 @@ MODELS = {
 
 
 def small_model(model_type, experts="eager", **changes):
-    config = transformers.AutoConfig.for_model(model_type, **SMALL | MODELS[model_type] | changes)
+    settings = SMALL | MODELS.get(model_type, {}) | changes
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
     for name, tensor in model.state_dict().items():
         if "bias" in name and ("mlp" in name or "mixer" in name):

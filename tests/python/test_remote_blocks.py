@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers
 from layer_cases import relative_error
+from safetensors.torch import load_file
 from test_checkpoints import BUILT_AS, REFUSED, SETTINGS
 from tiny_models import HIDDEN, moe_blocks, save, tiny_model
 
 import moed.torch
 from moed.torch._remote_blocks import WHOLE_BLOCKS, Remote
+from moed.vllm._layers import expert_tensors
 
 pytest_plugins = ["client_fixtures"]
 
@@ -48,6 +50,14 @@ def assert_same_blocks(ours, plain, whole):
             assert relative_error(got, want) < 1e-4
 
 
+def assert_vllm_leaves_out_just_the_experts(ours, plain, folder):
+    left_out = expert_tensors(each.layer for each in ours.modules() if isinstance(each, Remote))
+    tensors = load_file(folder / "model.safetensors")
+    got = sum(each.numel() for name, each in tensors.items() if left_out.fullmatch(name))
+    experts = [block.experts for block in moe_blocks(plain).values()]
+    assert got == sum(tensor.numel() for each in experts for tensor in each.parameters())
+
+
 @pytest.mark.parametrize("model_type", TYPES)
 def test_with_remote_and_local_routers(model_type, serve_model, tmp_path):
     plain = tiny_model(model_type, **SETTINGS.get(model_type, {}))
@@ -60,6 +70,7 @@ def test_with_remote_and_local_routers(model_type, serve_model, tmp_path):
     ours, loading = load(output_loading_info=True)
     assert not loading["unexpected_keys"]
     assert_same_blocks(ours, plain, whole=True)
+    assert_vllm_leaves_out_just_the_experts(ours, plain, tmp_path)
 
     config = plain.config.from_pretrained(tmp_path)
     config.get_text_config().output_router_logits = True
