@@ -14,7 +14,7 @@ namespace moed::server {
 namespace {
 
 // About as long as a GPU takes for a batch that reads all of a layer's experts.
-constexpr std::chrono::microseconds kLongestSpin(500);
+constexpr std::chrono::microseconds kLongestQueueSpin(500);
 // Waking a thread takes the waker a few µs, so the calls of a batch wake each other as a tree.
 constexpr size_t kWokenByEach = 8;
 
@@ -78,7 +78,7 @@ absl::Status BatchQueue::Run(const Job& job, int position, OpCall& call) {
   Waiter self(job, position, call);
   job.clock.End(Stage::kDecode);
   MOED_RETURN_IF_ERROR(Enter(self));
-  for (const Clock::time_point end = Clock::now() + kLongestSpin;
+  for (const Clock::time_point end = Clock::now() + kLongestQueueSpin;
        standby_ == &self && Clock::now() < end;) {
   }
   for (Waiter::Signal signal = self.Receive(); signal != kDone; signal = self.Receive()) {
