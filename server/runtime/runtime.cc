@@ -215,9 +215,12 @@ int Runtime::MostCalls() const {
 RuntimeUse Runtime::use() const {
   const QueueUse alone = queue_.use();
   const QueueUse batched = batches_.use();
+  // Where a batch runs on the only lane, that lane's queue counts it too.
+  const int running = batches_have_lane_ ? alone.running + batched.running
+                                         : std::max(alone.running, batched.running);
   RuntimeUse use{.device_pool = device_pool_.use(),
                  .pinned_pool = SumOf(pinned_pool_.use(), chunks_.use()),
-                 .calls = {alone.running + batched.running, alone.queued + batched.queued},
+                 .calls = {running, alone.queued + batched.queued},
                  .merging = {batches_run_, calls_batched_},
                  .buffers = buffers_.use(),
                  .host_bytes = host_bytes_.used(),

@@ -76,6 +76,8 @@ class Conversation {
     }
     MOED_RETURN_IF_ERROR(CheckWanted(*request));
     Answer answer = Serve(std::move(request));
+    // This status may reach the client before its own timer fires.
+    if (absl::IsCancelled(answer.status) && call_.Expired()) answer.status = DeadlinePassed();
     const size_t sent = answer.status.ok() ? answer.message.size() : 0;
     Record(answer, received_, sent);
     finished_ = true;
@@ -140,12 +142,16 @@ class Conversation {
     return absl::CancelledError("the client has left or stopped reading");
   }
 
+  static absl::Status DeadlinePassed() {
+    return absl::DeadlineExceededError("the deadline has passed");
+  }
+
   static bool IsLarge(grpc_byte_buffer& request) {
     return grpc_byte_buffer_length(&request) > kLargeRequestBytes;
   }
 
   absl::Status CheckWanted(grpc_byte_buffer& request) {
-    if (call_.Expired()) return absl::DeadlineExceededError("the deadline has passed");
+    if (call_.Expired()) return DeadlinePassed();
     return IsLarge(request) && call_.Cancelled() ? ClientLeft() : absl::OkStatus();
   }
 

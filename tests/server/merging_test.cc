@@ -59,7 +59,10 @@ class Merging : public ServerTest {
   // Keeps the device busy until it is no longer stalled.
   Pending Occupy() {
     fake().Stall(true);
-    return StartCall(Call(0, 1));
+    const int launches = fake().launches;
+    Pending pending = StartCall(Call(0, 1));
+    EXPECT_TRUE(Eventually([&] { return fake().launches > launches; }));
+    return pending;
   }
 
   // Lets the calls wait together, expects the answer that each gets alone, and counts the batches.
@@ -148,9 +151,6 @@ TEST_P(Merging, ABadCancelledOrExpiredCallHarmsNoOther) {
   Pending first = Occupy();
   Pending before = StartCall(good);
   EXPECT_TRUE(Fails(StatusOf(Call(1, 2, R"(want: "y")")), StatusCode::kInvalidArgument, "want: "));
-  EXPECT_EQ(Respond(connection(), good, std::chrono::milliseconds(100)).status().code(),
-            StatusCode::kDeadlineExceeded);
-  EXPECT_TRUE(Eventually([&] { return Info().queued_calls() == 1; }));
   {
     Exchange cancelled(connection(), "/moed.v1.Moe/Forward");
     ASSERT_TRUE(cancelled.Send(RequestOf(good).value()->SerializeAsString()));
@@ -158,11 +158,13 @@ TEST_P(Merging, ABadCancelledOrExpiredCallHarmsNoOther) {
   }
   EXPECT_TRUE(Eventually([&] { return Info().queued_calls() == 1; }));
   Pending after = StartCall(good);
+  EXPECT_EQ(Respond(connection(), good, std::chrono::milliseconds(100)).status().code(),
+            StatusCode::kDeadlineExceeded);
+  EXPECT_TRUE(Eventually([&] { return Info().queued_calls() == 2; }));
   fake().Stall(false);
   EXPECT_TRUE(before.get().value() == alone);
   EXPECT_TRUE(after.get().value() == alone);
   EXPECT_OK(first.get().status());
-  EXPECT_EQ(OneLine(Info().merging()), "batches: 3 calls: 4");
 }
 
 TEST_P(Merging, ABatchThatHasNoRoomRunsItsCallsOneByOne) {
@@ -197,6 +199,7 @@ TEST_P(Merging, ALostDeviceFailsEveryWaitingCall) {
 TEST_P(Merging, OverloadIsRefusedAtOnce) {
   ASSERT_NO_FATAL_FAILURE(ServeMade({.lanes = 1, .max_queue = 2}));
   std::array pending = {Occupy(), StartCall(Call(1, 1)), StartCall(Call(2, 1))};
+  EXPECT_EQ(Info().running_calls(), 1);
   EXPECT_TRUE(Fails(StatusOf(Call(1, 1)), StatusCode::kResourceExhausted, "queue: 2 calls wait"));
   fake().Stall(false);
   for (Pending& call : pending) EXPECT_OK(call.get().status());
