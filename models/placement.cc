@@ -1,6 +1,7 @@
 #include "moed/models/placement.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -38,8 +39,9 @@ absl::Status Unexpected(const char* name, const json& value, const std::string& 
 }
 
 absl::StatusOr<int> WholeNumber(const char* name, const json& value, int least, int most) {
-  if (value.is_number_integer() && value.get<double>() >= least && value.get<double>() <= most) {
-    return value.get<int>();
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  if (number >= least && number <= most && number == std::floor(number)) {
+    return static_cast<int>(number);
   }
   return Unexpected(name, value, absl::StrCat("a whole number from ", least, " to ", most));
 }

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kPoolName = "pool.test";
 std::mutex pool_hosts_mutex;
-std::vector<std::string> pool_hosts = {"127.0.0.1"};
+std::vector<std::string> pool_hosts;
 
 void PointNameAt(std::vector<std::string> hosts) {
   const std::lock_guard lock(pool_hosts_mutex);
@@ -37,6 +37,7 @@ TEST(Names, ForwardFollowsTheAddressesOfAName) {
   Stream stream(client);
   const v1::ForwardRequest request = CaseRequest("granite");
 
+  PointNameAt({"127.0.0.1"});
   EXPECT_TRUE(HasError(client.Forward(request).status(), absl::StatusCode::kUnavailable,
                        "shard 1/2 is missing"));
   PointNameAt({"127.0.0.1", "127.0.0.2"});

@@ -1,5 +1,6 @@
 // What only the C++ client and moectl do on shards. The rest is in scenarios.json.
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "moed/client/cpp/transport/layer_map.h"
 #include "moed/tests/client/pools.h"
 #include "moed/tests/client/requests.h"
@@ -34,7 +35,8 @@ TEST(LayerMap, AServerThatIsLoadingTakesNoWork) {
   const auto member = [&](const std::string& name, const std::string& model) {
     return transport::Member{
         std::make_shared<transport::Server>("unix:" + name, ClientOptions(), false, threads),
-        WithOptions<v1::Model>(absl::StrCat(R"({"moe_layers": [1], )", model, "}"))};
+        std::make_unique<v1::Model>(
+            WithOptions<v1::Model>(absl::StrCat(R"({"moe_layers": [1], )", model, "}")))};
   };
   const auto first = member("first", R"("shard": 0, "shards": 2, "loaded": true,
       "layers": [{"index": 1, "num_experts": 2, "experts": [0], "adds_shared": true}])");
@@ -106,18 +108,25 @@ TEST_F(Shards, AMalformedCallGetsAWholeServersError) {
     v1::ForwardRequest request = request_;
     request.mutable_x()->set_shape(0, 1);
     request.mutable_x()->mutable_data()->resize(128);
-    EXPECT_EQ(ApplyOptions(json, request), absl::OkStatus());
+    EXPECT_EQ(ApplyOptions(absl::StrReplaceAll(json, {{"ONE", one}}), request), absl::OkStatus());
     return request;
   };
-  for (const std::string& json : std::vector<std::string>{
-           R"({"x": {"shape": [2, 64]}})", R"({"x": {"shape": [2, 32]}})", R"({"x": null})",
-           R"({"x": {"shape": [64]}})", R"({"x": {"dtype": "I16"}})", R"({"x_dtype": "F16"})",
-           R"({"layer": null})", R"({"want": ["x", "y"]})", R"({"fingerprint": "other"})",
-           R"({"ids": )" + one + "}", R"({"weights": )" + one + "}",
-           R"({"ids": )" + one + R"(, "weights": )" + one + "}",
-           R"({"ids": )" + one + R"(, "weights": {"shape": [1, 2], "floats": [1, 1]}})",
-           R"({"want": ["x", "ids"], "ids": )" + one +
-               R"(, "weights": {"shape": [1, 1], "floats": [1]}})"}) {
+  for (const char* json : {
+           R"({"x": {"shape": [2, 64]}})",
+           R"({"x": {"shape": [2, 32]}})",
+           R"({"x": {"shape": [64]}})",
+           R"({"x": {"dtype": "I16"}})",
+           R"({"x": null})",
+           R"({"x_dtype": "F16"})",
+           R"({"layer": null})",
+           R"({"want": ["x", "y"]})",
+           R"({"fingerprint": "other"})",
+           R"({"ids": ONE})",
+           R"({"weights": ONE})",
+           R"({"ids": ONE, "weights": ONE})",
+           R"({"ids": ONE, "weights": {"shape": [1, 2], "floats": [1, 1]}})",
+           R"({"ids": ONE, "weights": {"shape": [1, 1], "floats": [1]}, "want": ["x", "ids"]})",
+       }) {
     const absl::Status expected = whole_.Forward(changed(json)).status();
     ASSERT_FALSE(expected.ok()) << json;
     EXPECT_TRUE(HasError(client_.Forward(changed(json)).status(), expected.code(),

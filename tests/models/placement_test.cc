@@ -38,7 +38,7 @@ TEST(Placement, AFileThatAnEditorSavedMeansTheSame) {
   const ExpertPlacement clean = Value(ExpertPlacement::Read(VersionOnePath()));
   EXPECT_EQ(Value(VersionOneWith("\n", "\r\n")), clean);
   EXPECT_EQ(Value(VersionOneWith("{\n", "\xEF\xBB\xBF{\n")), clean);
-  EXPECT_EQ(Value(VersionOneWith("[1, 4, 9]", "[9, 1, 4]")), clean);
+  EXPECT_EQ(Value(VersionOneWith("[1, 4, 9]", "[9, 1.0, 4]")), clean);
 }
 
 TEST(Placement, OneForAnotherModelOrPoolIsRefused) {

@@ -2,6 +2,7 @@
 // frozen or restarted. Every call must succeed, with the bits that the undisturbed pool gave. It
 // prints the memory of the servers and of the clients as it goes.
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <array>
@@ -134,12 +135,12 @@ class PoolSoak {
       MOED_RETURN_IF_ERROR(known_.Learn(Client(Addresses(true)), Client(whole->unix_address())));
     }
     absl::PrintF("%7s %9s %-11s | %-27s | %s\n", "seconds", "calls", "server",
-                 "servers' RSS in MiB", "clients' RSS and threads");
+                 "servers' RSS in MiB", "clients' RSS, heap in use, and threads");
     {
-      std::vector<std::jthread> clients;
+      std::vector<std::jthread> clients(finished_.size());
       for (int i = 0; i < std::ssize(finished_); ++i) {
-        clients.emplace_back([this, i, addresses = Addresses(i % 2 == 0)](
-                                 const std::stop_token& stop) { Load(i, addresses, stop); });
+        clients[i] = std::jthread([this, i, addresses = Addresses(i % 2 == 0)](
+                                      const std::stop_token& stop) { Load(i, addresses, stop); });
       }
       Fail(AwaitEachClient());
       for (int turn = 0; turn < absl::GetFlag(FLAGS_turns) && !failed_; ++turn) Fail(Disturb(turn));
@@ -207,8 +208,8 @@ class PoolSoak {
     for (const auto& each : servers_) {
       absl::PrintF(" %6.1f", test::StatusField(each->id(), "VmRSS") / 1024.0);
     }
-    absl::PrintF(" | %6.1f %5d\n", test::StatusField(getpid(), "VmRSS") / 1024.0,
-                 test::StatusField(getpid(), "Threads"));
+    absl::PrintF(" | %6.1f %6.1f %5d\n", test::StatusField(getpid(), "VmRSS") / 1024.0,
+                 mallinfo2().uordblks / 0x1p20, test::StatusField(getpid(), "Threads"));
     std::fflush(stdout);
     return absl::OkStatus();
   }

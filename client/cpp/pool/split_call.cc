@@ -206,7 +206,8 @@ SplitCall::SplitCall(transport::SharedMap map, const v1::ForwardRequest& request
     : map_(std::move(map)), request_(request), options_(options), tokens_(request.x().shape(0)) {
   if (request.has_ids()) return;
   // One gate chooses for all shards, since two devices can break a near tie differently.
-  Leg& gate = gate_.emplace(NewLeg(map_->parts.front()));
+  gate_ = std::make_unique<Leg>(NewLeg(map_->parts.front()));
+  Leg& gate = *gate_;
   gate.request.add_want("ids");
   gate.request.add_want("weights");
   gate.tokens.resize(tokens_);

@@ -2,7 +2,7 @@
 // how the answers add up. It makes no calls.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -45,7 +45,7 @@ class SplitCall {
             const CallOptions& options);
 
   // The steps, in order. The gate is null where the caller has given the choices.
-  Leg* gate() { return gate_.has_value() ? &*gate_ : nullptr; }
+  Leg* gate() { return gate_.get(); }
   absl::Status Divide();
   std::vector<Leg>& legs() { return legs_; }
   absl::Status Sum(v1::ForwardResponse& response);
@@ -59,7 +59,7 @@ class SplitCall {
   const v1::ForwardRequest& request_;
   const CallOptions& options_;
   const int tokens_;
-  std::optional<Leg> gate_;
+  std::unique_ptr<Leg> gate_;
   std::vector<Leg> legs_;
 };
 

@@ -25,7 +25,7 @@ StreamedSplit::StreamedSplit(Servers& servers, const v1::ForwardRequest& request
 absl::Status StreamedSplit::Send(const transport::SharedMap& map, transport::Lines& lines,
                                  bool lines_are_idle) {
   turn_ = map->turn++;
-  call_.emplace(map, request_, options_);
+  call_ = std::make_unique<SplitCall>(map, request_, options_);
   if (Leg* gate = call_->gate()) {
     if (lines_are_idle) {
       ReceiveLeg(*gate, SendLeg(*gate, lines));

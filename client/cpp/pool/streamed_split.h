@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -31,7 +32,7 @@ class StreamedSplit {
   CallOptions options_;
   const Terms terms_;
   uint32_t turn_ = 0;
-  std::optional<SplitCall> call_;
+  std::unique_ptr<SplitCall> call_;
   std::vector<std::optional<transport::SentCall>> sent_;  // for each leg
 };
 

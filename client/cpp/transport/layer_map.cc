@@ -96,7 +96,7 @@ absl::StatusOr<SharedMap> MapLayer(Members members, int layer, const std::string
   absl::Status failure;
   for (const Member* member : members) {
     failure.Update(member->failure);
-    if (!member->model.has_value()) continue;
+    if (member->model == nullptr) continue;
     // One that is loading must not take work from servers that could do it now.
     if (member->model->loaded()) {
       loaded.push_back(member);
@@ -114,7 +114,7 @@ absl::StatusOr<SharedMap> MapLayer(Members members, int layer, const std::string
     return absl::Status(failure.code(), absl::StrCat(message, "; ", failure.message()));
   };
 
-  const auto map = std::make_shared<LayerMap>();
+  auto map = std::make_shared<LayerMap>();
   int num_experts = 0;
   for (const Member* member : loaded) {
     const auto held = std::ranges::find(member->model->layers(), layer, &v1::Layer::index);

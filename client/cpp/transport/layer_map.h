@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,8 +17,8 @@ namespace moed::transport {
 // One server's last answer to GetInfo.
 struct Member {
   std::shared_ptr<Server> server;
-  std::optional<v1::Model> model;  // none before it has answered, or if it has no model
-  absl::Status failure;            // why it did not answer
+  std::unique_ptr<v1::Model> model;  // null before it has answered, or if it has no model
+  absl::Status failure;              // why it did not answer
 };
 
 // What a shard holds of a layer, and the replicas that hold just that.

@@ -81,7 +81,7 @@ Servers::Servers(std::string address, const ClientOptions& options)
     servers_.push_back(std::make_shared<Server>(each, options, addresses.size() > 1, task_pool_));
   }
   home_ = servers_.front().get();
-  survey_.emplace(servers_, task_pool_);
+  survey_ = std::make_unique<Survey>(servers_, task_pool_);
   // Start at a random server. Otherwise clients that make one call each would all pick the first.
   if (servers_.size() > 1) turn_ = std::random_device()();
 }

@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -63,7 +62,7 @@ class Servers {
   std::atomic<Server*> home_;
   std::mutex mutex_;
   std::map<std::string, Server*> holders_;
-  std::optional<Survey> survey_;
+  std::unique_ptr<Survey> survey_;
   TaskPool task_pool_;  // last, so that its calls end before anything that they use
 };
 

@@ -16,8 +16,8 @@ constexpr absl::Duration kRelistInterval = absl::Seconds(5);
 constexpr absl::Duration kReaskInterval = absl::Milliseconds(250);
 constexpr auto kSurveyTick = std::chrono::milliseconds(20);
 
-bool HoldTheSame(const std::optional<v1::Model>& a, const std::optional<v1::Model>& b) {
-  if (!a.has_value() || !b.has_value()) return a.has_value() == b.has_value();
+bool HoldTheSame(const v1::Model* a, const v1::Model* b) {
+  if (a == nullptr || b == nullptr) return a == b;
   return a->fingerprint() == b->fingerprint() && a->holding() == b->holding() &&
          a->shard() == b->shard() && a->shards() == b->shards() && a->loaded() == b->loaded();
 }
@@ -141,13 +141,13 @@ void Survey::Ask(Entry& entry) {
   absl::Status status = endpoint.Call(v1::GetInfoRequest(), info, terms);
   // The connection may be to a server that has since gone.
   if (WasInterrupted(status)) status = endpoint.Call(v1::GetInfoRequest(), info, terms);
-  std::optional<v1::Model> model;
-  if (status.ok() && info.has_model()) model = std::move(*info.mutable_model());
+  std::unique_ptr<v1::Model> model;
+  if (status.ok() && info.has_model()) model.reset(info.release_model());
 
   const std::lock_guard lock(mutex_);
-  if (!HoldTheSame(entry.model, model)) maps_.clear();
+  if (!HoldTheSame(entry.model.get(), model.get())) maps_.clear();
   entry.model = std::move(model);
-  entry.is_known = status.ok() && (!entry.model.has_value() || entry.model->loaded());
+  entry.is_known = status.ok() && (entry.model == nullptr || entry.model->loaded());
   entry.is_new = false;
   entry.failure = std::move(status);
   entry.asked_at.reset();
