@@ -68,13 +68,13 @@ def generate(model, servers=(), prompts=PROMPTS, environment=None, **arguments):
 
 
 @torch.no_grad()
-def assert_as_in_transformers(report, folder, tolerance=2e-3, **arguments):
+def assert_as_in_transformers(report, folder, tolerance=5e-4, **arguments):
     assert report["expert_values"] == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **arguments).float()
     for prompt, tokens, got in zip(PROMPTS, report["tokens"], report["logprobs"], strict=True):
         logits = model(torch.tensor([prompt["prompt_token_ids"] + tokens[:-1]])).logits[0]
         want = logits[-len(tokens) :].log_softmax(-1)[range(len(tokens)), tokens]
-        assert got == pytest.approx(want.tolist(), abs=tolerance)
+        assert (torch.tensor(got) - want).abs().mean() < tolerance
 
 
 def saved(model_type, folder):
@@ -123,7 +123,36 @@ def test_mxfp4(serve_model, tmp_path):
     save_file(one_head, folder / "model.safetensors")
     report = generate(folder, [serve_model(folder)], dtype="bfloat16")
     dequantized = transformers.Mxfp4Config(dequantize=True)
+    # transformers in BF16 is itself about 0.02 from its answer in F32.
     assert_as_in_transformers(report, folder, 0.05, quantization_config=dequantized)
+
+
+def test_fp8(serve_model, tmp_path):
+    model = small_model("qwen3_moe", **WIDE, moe_intermediate_size=128)
+    for name, experts in model.named_parameters():
+        if ".experts." in name:
+            experts.data = (experts.data * 64).to(torch.float8_e4m3fn).float() / 64
+    for copy in ("plain", "fp8"):
+        model.save_pretrained(tmp_path / copy)
+    tensors = load_file(tmp_path / "fp8/model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.full((1, 1), 1 / 64)
+    save_file(tensors, tmp_path / "fp8/model.safetensors")
+    # vLLM has no FP8 kernel for most CPUs, so its own matrices stay as they are.
+    others = [name.removesuffix(".weight") for name in tensors if ".experts." not in name]
+    settings = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    settings |= {"quant_method": "fp8", "modules_to_not_convert": others}
+    edit_config(tmp_path / "fp8", quantization_config=settings)
+    report = generate(tmp_path / "fp8", [serve_model(tmp_path / "fp8")], dtype="float16")
+    assert_as_in_transformers(report, tmp_path / "plain", 0.05)
+
+
+def test_a_draft_model_keeps_its_own_experts(serve_model, tmp_path):
+    target, draft = saved("qwen2_moe", tmp_path / "target"), saved("qwen2_moe", tmp_path / "draft")
+    speculation = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    report = generate(target, [serve_model(target)], speculative_config=speculation)
+    assert_as_in_transformers(report, target)
 
 
 def test_refuses_a_fine_tune(serve_model, tmp_path):

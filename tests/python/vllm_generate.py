@@ -13,6 +13,9 @@ def expert_values(worker):
 
 if __name__ == "__main__":
     llm = vllm.LLM(**json.loads(sys.argv[1]))
+    if "pipeline_parallel_size" in sys.argv[1]:
+        # This makes the stages' buffers, but an eager vLLM on the CPU leaves it out.
+        llm.collective_rpc(lambda worker: worker.model_runner.profile_run())
     greedy = vllm.SamplingParams(temperature=0, max_tokens=12, logprobs=0, ignore_eos=True)
     answers = [each.outputs[0] for each in llm.generate(json.loads(sys.argv[2]), greedy)]
     report = {
