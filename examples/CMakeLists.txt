@@ -7,6 +7,10 @@ target_link_libraries(moed_call_server PRIVATE moed::client absl::flags absl::fl
 add_executable(moed_round_trip round_trip.cc)
 target_link_libraries(moed_round_trip PRIVATE moed::client absl::flags absl::flags_parse)
 
+add_executable(moed_replay_choices replay_choices.cc)
+target_link_libraries(moed_replay_choices PRIVATE
+  moed::client absl::flags absl::flags_parse absl::str_format absl::synchronization)
+
 add_executable(moed_disaggregated
   disaggregated/device_cpu.cc disaggregated/main.cc disaggregated/model.cc)
 target_link_libraries(moed_disaggregated PRIVATE

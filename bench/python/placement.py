@@ -4,13 +4,15 @@
     placement.py replay --learn=CHOICES --test=CHOICES
 
 `record` needs transformers and a Granite MoE model. `replay` runs the recorded choices on seeded
-weights of the same shapes, with a quarter of the experts on a GPU and the rest on the CPU.
+weights of the same shapes, with a quarter of the experts on a GPU and the rest on the CPU. The
+C++ client makes the timed calls, because Python's own time would hide a small layer's.
 """
 
 import argparse
 import contextlib
+import functools
 import json
-import statistics
+import os
 import subprocess
 import tempfile
 import time
@@ -61,8 +63,8 @@ def write_seeded_checkpoint(config: dict[str, Any], folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def serve(flags: argparse.Namespace, folder: Path, name: str, *more: str) -> Iterator[str]:
-    address = f"unix:{folder / name}.sock"
+def serve(flags: argparse.Namespace, folder: Path, *more: str) -> Iterator[str]:
+    address = f"unix:{tempfile.mkdtemp(dir=folder)}/socket"
     command = [flags.programs / "moed", f"--model={folder}", f"--listen={address}", *more]
     with subprocess.Popen([*command, "--log-level=error", "--drain-seconds=0"]) as server:
         try:
@@ -74,19 +76,8 @@ def serve(flags: argparse.Namespace, folder: Path, name: str, *more: str) -> Ite
             server.terminate()
 
 
-@contextlib.contextmanager
-def serve_shards(flags: argparse.Namespace, folder: Path, placement: Path) -> Iterator[str]:
-    with contextlib.ExitStack() as stack:
-        addresses = []
-        for shard, device in enumerate([flags.fast_device, "cpu"]):
-            more = f"--shard={shard}/2", f"--device={device}", f"--placement={placement}"
-            name = f"{placement.stem}-{shard}"
-            addresses.append(stack.enter_context(serve(flags, folder, name, *more)))
-        yield ",".join(addresses)
-
-
 def write_placement_by_index(flags: argparse.Namespace, folder: Path, path: Path) -> None:
-    with serve(flags, folder, "whole", "--device=cpu", "--layers=0-0") as address:
+    with serve(flags, folder, "--device=cpu", "--layers=0-0") as address:
         model = moed.Client(address).get_info()["model"]
     ids = [*range(model["layers"][0]["num_experts"])]
     layer = {"num_experts": len(ids), "shards": [ids[: len(ids) // 4], ids[len(ids) // 4 :]]}
@@ -95,57 +86,56 @@ def write_placement_by_index(flags: argparse.Namespace, folder: Path, path: Path
     path.write_text(json.dumps({**header, "layers": layers}))
 
 
-def walk(client: moed.Client, x: torch.Tensor, ids: torch.Tensor) -> float:
-    """Runs the tokens through all layers, and gives the µs that one takes."""
-    weights = torch.full(ids.shape[1:], 1 / ids.shape[2])
-    start = time.perf_counter()
+def send_load(servers: str, ids: torch.Tensor, hidden: int) -> None:
+    client, weights = moed.Client(servers), torch.ones(ids.shape[1:])
+    x = torch.randn(ids.shape[1], hidden).bfloat16()
     for layer, chosen in enumerate(ids):
-        client.forward(x, chosen, weights, layer=layer)
-    return (time.perf_counter() - start) * 1e6 / len(ids)
+        client.forward(x, chosen.int(), weights, layer=layer)
 
 
-def compare(clients: list[moed.Client], ids: torch.Tensor, hidden: int, seconds: float) -> None:
-    print("Median µs for a layer: by index / placed = gain")
-    for tokens in (1, 4, 16, 128):
-        x = torch.randn(tokens, hidden).bfloat16()
-        times: list[list[float]] = [[] for _ in clients]
-        end = time.perf_counter() + seconds
-        while time.perf_counter() < end:
-            # Tokens from all over the text, as the sequences of one batch are.
-            batch = ids[:, torch.randperm(ids.shape[1])[:tokens]].contiguous()
-            for client, own in zip(clients, times, strict=True):
-                own.append(walk(client, x, batch))
-        old, new = map(statistics.median, times)
-        print(f"T {tokens:3}: {old:6.0f} / {new:6.0f} = {old / new:.2f} ({len(times[0])} batches)")
+def share_of_first_shard(placement: Path, ids: torch.Tensor) -> float:
+    held = [layer["shards"][0] for layer in json.loads(placement.read_text())["layers"]]
+    hits = [torch.isin(row, torch.tensor(own)) for row, own in zip(ids, held, strict=True)]
+    return torch.stack(hits).float().mean().item()
 
 
 def replay(flags: argparse.Namespace) -> None:
     torch.manual_seed(0)
     with safetensors.safe_open(flags.learn, "pt") as file:
-        config, learned = json.loads(file.metadata()["config"]), file.get_tensor("ids").int()
-    tested = safetensors.torch.load_file(flags.test)["ids"].int()
-    hidden = config["hidden_size"]
+        config, learned = json.loads(file.metadata()["config"]), file.get_tensor("ids")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         by_index, by_load = folder / "index.json", folder / "load.json"
+
+        @functools.cache
+        def shard(placement: Path, number: int, *more: str) -> str:
+            own = f"--placement={placement}", f"--shard={number}/2"
+            return stack.enter_context(serve(flags, folder, *own, *more))
+
+        def pool(placement: Path, threads: int) -> str:
+            fast = shard(placement, 0, f"--device={flags.fast_device}")
+            return f"{fast},{shard(placement, 1, '--device=cpu', f'--threads={threads}')}"
+
         write_seeded_checkpoint(config, folder)
-        torch.set_num_threads(1)  # its idle threads would spin on the CPU server's cores
         write_placement_by_index(flags, folder, by_index)
-        first = stack.enter_context(serve_shards(flags, folder, by_index))
-        clients = [moed.Client(first)]
-        walk(clients[0], torch.randn(learned.shape[1], hidden).bfloat16(), learned)
+        first = pool(by_index, flags.threads[0])
+        send_load(first, learned, config["hidden_size"])
         place = [flags.programs / "moectl", "place", f"--server={first}", "--speeds=20,1"]
         subprocess.run([*place, f"--out={by_load}"], check=True)
-        second = stack.enter_context(serve_shards(flags, folder, by_load))
-        clients.append(moed.Client(second))
 
-        for path, client in zip([by_index, by_load], clients, strict=True):
-            walk(client, torch.randn(16, hidden).bfloat16(), tested[:, :16].contiguous())
-            fast = [layer["shards"][0] for layer in json.loads(path.read_text())["layers"]]
-            hits = [torch.isin(*each) for each in zip(tested, map(torch.tensor, fast), strict=True)]
-            share = torch.stack(hits).float().mean()
+        tested = safetensors.torch.load_file(flags.test)["ids"]
+        for path in by_index, by_load:
+            share = share_of_first_shard(path, tested)
             print(f"By {path.stem}, shard 0 gets {share:.1%} of the other text's choices")
-        compare(clients, tested, hidden, flags.seconds)
+        for threads in flags.threads:
+            pools = [pool(by_index, threads), pool(by_load, threads)]
+            print(
+                f"{threads} CPU threads. Median µs a layer (on the slower shard), by index | load"
+            )
+            for tokens in flags.batches:
+                timing = [flags.programs / "moed_replay_choices", f"--choices={flags.test}"]
+                timing += [f"--tokens={tokens}", f"--time={flags.seconds}s"]
+                subprocess.run([*timing, *pools], check=True)
 
 
 def main() -> None:
@@ -162,9 +152,13 @@ def main() -> None:
     replaying = commands.add_parser("replay")
     replaying.add_argument("--learn", required=True, help="the choices to place by")
     replaying.add_argument("--test", required=True, help="the choices to time")
-    replaying.add_argument("--programs", default="build", type=Path, help="has moed and moectl")
+    replaying.add_argument("--programs", default="build", type=Path, help="the build folder")
     replaying.add_argument("--fast-device", default="cuda:0")
-    replaying.add_argument("--seconds", default=4, type=float, help="for each batch size")
+    replaying.add_argument(
+        "--threads", nargs="+", default=[os.cpu_count()], type=int, help="of the CPU's shard"
+    )
+    replaying.add_argument("--batches", nargs="+", default=[1, 4, 16, 128, 1024], type=int)
+    replaying.add_argument("--seconds", default=2, type=float, help="for each batch size")
     replaying.set_defaults(run=replay)
     flags = parser.parse_args()
     flags.run(flags)
