@@ -46,6 +46,14 @@ def test_any_way_to_wait_may_follow_any_other(client):
             assert future.result().x == number
 
 
+def test_an_answer_that_nobody_asks_about_is_read_in_time(client):
+    out = np.zeros((1, 1), np.float32)
+    with client.stream() as stream:
+        assert echo(stream, 1).result().x == 1
+        stream.unpermute(np.float32([[2]]), ROWS, out={"x": out})
+        eventually(lambda: out == 2)
+
+
 def test_threads_may_share_a_stream(client):
     def call(number):
         futures = [echo(stream, number + i / 4) for i in range(1 + number % 3)]

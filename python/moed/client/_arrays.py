@@ -2,9 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -111,12 +111,10 @@ def host_bytes(array: Any) -> Any:
 
 
 # Running a layer evicts PyTorch's code from the CPU's caches, and each PyTorch op then takes tens
-# of microseconds. Every call runs to_bytes and from_bytes, so they use as few ops as they can.
+# of microseconds. Every call runs to_bytes and _tensor_from, so they use as few ops as they can.
 
 
 def to_bytes(array: Any) -> bytes:
-    if type(array) is np.ndarray:
-        return array.tobytes()
     if is_torch(array) and type(array) is sys.modules["torch"].Tensor:
         array = array if array.is_cpu else array.cpu()
         if address := address_of(array):
@@ -125,14 +123,19 @@ def to_bytes(array: Any) -> bytes:
     return data
 
 
-def from_bytes(data: bytes, dtype: Dtype, shape: Sequence[int], like: Any) -> Any:
-    """A writable array of the kind of `like` and on its device."""
-    if type(like) is np.ndarray or not is_torch(like):
-        return np.ndarray(shape, numpy_dtype(dtype), bytearray(data))
+def maker(dtype: Dtype, shape: Sequence[int], like: Any) -> Callable[[bytearray], Any]:
+    """Gives what turns elements into an array of the kind of `like` and on its device."""
+    if not is_torch(like):
+        array_type: Any = np.ndarray
+        return partial(array_type, shape, numpy_dtype(dtype))
+    return partial(_tensor_from, dtype, shape, like)
+
+
+def _tensor_from(dtype: Dtype, shape: Sequence[int], like: Any, data: bytearray) -> Any:
     torch = sys.modules["torch"]
     if not data:
         return from_host_bytes(np.empty(0, np.uint8), dtype, shape, like)
-    tensor = torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype.name)).view(shape)
+    tensor = torch.frombuffer(data, dtype=getattr(torch, dtype.name)).view(shape)
     return tensor if like.is_cpu else tensor.to(like.device)
 
 

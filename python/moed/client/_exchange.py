@@ -16,58 +16,19 @@ from typing import Any
 
 import grpc
 
-from moed.client import _keeper
+from moed.client._answer import Answer
 from moed.client._connection import Connection
 from moed.client._errors import ServerError, UnavailableError, UnreachableError
 from moed.client._server import Server
 from moed.client._servers import CallOptions
 
-# How long an answer is left for a caller that has been reading its own.
-_GRACE_SECONDS = 0.002
+# How long an answer that nobody asks about is left for a caller that has been reading its own.
+_GRACE_SECONDS = 0.05
+# In the queue of requests, this only wakes gRPC's thread.
+_SOON = b"soon"
 
 # Takes a serialized answer and its server's address, and gives the call's result or a future of it.
 Decode = Callable[[bytes, str], Any]
-
-
-class Answer(Future[Any]):
-    """A future that fails at once in a forked child, which lacks the threads that complete it."""
-
-    def __init__(self, exchange: "Exchange | None" = None) -> None:
-        super().__init__()
-        self._maker = _keeper.this_process()
-        self.exchange = exchange  # until the answer has been read from it
-        self.set_running_or_notify_cancel()  # what is sent cannot be called back
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._expect(timeout)
-        return super().result(timeout)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._expect(timeout)
-        return super().exception(timeout)
-
-    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        if (exchange := self.exchange) is not None:
-            exchange.read_in_background()
-        super().add_done_callback(fn)
-
-    def follow(self, other: Future[Any]) -> None:
-        def copy(_: object) -> None:
-            if (failure := other.exception()) is not None:
-                self.set_exception(failure)
-            else:
-                self.set_result(other.result())
-
-        other.add_done_callback(copy)
-
-    def _expect(self, timeout: float | None) -> None:
-        _keeper.check_made_here(self._maker)
-        if (exchange := self.exchange) is None:
-            return
-        if timeout is None:
-            exchange.read_until(self)
-        else:
-            exchange.read_in_background()  # a read cannot be given up
 
 
 def _once_connected(
@@ -79,7 +40,9 @@ def _once_connected(
     except (grpc.RpcError, ValueError):  # the second is for a channel that has been closed
         return
     sent.set()
-    yield from iter(requests.get, None)
+    while (request := requests.get()) is not None:
+        if request is not _SOON:
+            yield request
 
 
 def _wake(wakes: queue.SimpleQueue[None], _: object) -> None:
@@ -104,10 +67,17 @@ class Exchange:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._callers_read = False  # whether the latest call was waited for in `result`
         self._reader_sleeps = True
+        self._grace = min(_GRACE_SECONDS, (options.timeout or math.inf) / 8)
+        self._answers_lock = threading.Lock()
         self._calls = 0
         self._alarm = threading.Condition(self._lock)
         self._alarm_at = 0.0
         self._open(next(self._untried))
+
+    def expect_call(self) -> None:
+        """Lets gRPC's sending thread wake while the caller is still making its request."""
+        if not self._ended:
+            self._requests.put(_SOON)
 
     def send(self, request: bytes, decode: Decode, deadline: float | None) -> Answer | None:
         """None once the stream has ended."""
@@ -120,8 +90,8 @@ class Exchange:
             if self._pending:
                 self._callers_read = False
             try:
-                self._requests.put(request)  # first, so that gRPC's thread wakes meanwhile
-                answer, due = Answer(self), deadline or math.inf
+                self._requests.put(request)
+                answer, due = Answer(self, self._answers_lock), deadline or math.inf
                 self._pending.append((answer, decode, due, request))
             except BaseException:  # a signal's, after which answers would go to the wrong calls
                 self._give_up("a call was interrupted")
@@ -151,7 +121,7 @@ class Exchange:
         ended = False
         try:
             self._callers_read = True
-            while wanted.exchange is not None and self._pending:
+            while wanted.source is not None and self._pending:
                 self._settle(next(self._answers))
         except (grpc.RpcError, StopIteration):
             ended = True  # gRPC raises it again for the next reader
@@ -189,7 +159,7 @@ class Exchange:
     def _settle(self, response: bytes) -> None:
         self._connection.has_answered = True
         answer, decode, _, _ = self._pending.popleft()
-        answer.exchange = None
+        answer.source = None
         try:
             result = decode(response, self._server.address)
         except ServerError as refusal:
@@ -212,7 +182,7 @@ class Exchange:
                 if self._pending and not self._callers_read:
                     return
             try:
-                self._wakes.get(timeout=None if self._reader_sleeps else _GRACE_SECONDS)
+                self._wakes.get(timeout=None if self._reader_sleeps else self._grace)
                 self._reader_sleeps = False
             except queue.Empty:
                 with self._lock:
@@ -261,7 +231,7 @@ class Exchange:
                 unanswered = [answer for answer, *_ in self._pending]
                 self._pending.clear()
         for answer in unanswered:
-            answer.exchange = None
+            answer.source = None
             late = answer is self._timed_out
             answer.set_exception(self._options.too_late(self._server.address) if late else failure)
 

@@ -44,7 +44,7 @@ def describe(
         return call
 
     call = OpCall(op, arguments, load_counter, locate)
-    if not call.handles and arguments.get("out") is None and [*call.inline] == arrays:
+    if call.is_reusable and [*call.inline] == arrays:
         if len(_known) >= _MOST_CALLS:
             _known.clear()
         _known[key] = call

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ _ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed on
 
 _TENSOR = message_type("Tensor")
 
-_Output = tuple[str, _arrays.Dtype, tuple[int, ...]]  # with its name and shape
+# An output's name, and what makes its array from its elements.
+_Output = tuple[str, Callable[[bytearray], Any]]
 
 # Gives the place of an array that lies in a mapped buffer.
 Locate = Callable[[Any], RemoteTensor | None]
@@ -73,7 +74,7 @@ def _fits(shape: tuple[int, ...], room: tuple[int, ...], spare_axis: int) -> boo
 
 
 class OpCall:
-    """All of a call but its arrays' elements. Unless it has buffers or `out`, it can be reused."""
+    """All of a call but its arrays' elements."""
 
     def __init__(
         self, op: Op, arguments: Mapping[str, Any], load_counter: str | None, locate: Locate | None
@@ -88,7 +89,7 @@ class OpCall:
         self._narrow: set[str] = set()
         self._out: Mapping[str, Any] = {}
         self._shared_gpus: set[int] = set()
-        self._form: tuple[AnswerForm, list[_Output], Message] | None = None
+        self._form: tuple[AnswerForm, Message, list[_Output]] | None = None
 
         if "router" in arguments:
             check_router_inputs(arguments)
@@ -105,6 +106,7 @@ class OpCall:
             sys.modules["torch"].cuda.current_stream(gpu).synchronize()
         self._locate = None  # it would keep the client alive
         self.handles = [place.handle for place in self._places]
+        self.is_reusable = not self._places and arguments.get("out") is None
         self._options: bytes = self.request.SerializeToString()
         size = len(self._options) + sum(field.size for field in self.inline.values())
         self.envelope = _encoding.envelope(op.name, size)
@@ -121,49 +123,51 @@ class OpCall:
             value = arguments[name]
             if name in self._narrow:
                 value = _arrays.widen_indices(name, value)
-            pieces += field.header, _arrays.to_bytes(value)
+            data = value.tobytes() if type(value) is np.ndarray else _arrays.to_bytes(value)
+            pieces += field.header, data
         return pieces
 
     def result(self, response: Message) -> Result[Any]:
         return self.result_of(*self._outputs_of(response))
 
     def result_on_stream(self, raw: bytes, _address: str) -> Result[Any]:
-        return self.result_of(*self.read_from_stream(raw)[1])
+        _, outputs, elements = self.read_from_stream(raw)
+        return self.result_of(outputs, elements)
 
-    def read_from_stream(self, raw: bytes) -> tuple[Message, tuple[list[_Output], Sequence[bytes]]]:
+    def read_from_stream(self, raw: bytes) -> tuple[Message, list[_Output], Sequence[bytes]]:
         """Gives the response, which may lack its elements, and the arguments of `result_of`."""
         if self._form is not None:
-            form, outputs, response = self._form
+            form, response, outputs = self._form
             if (elements := form.elements(raw)) is not None:
-                return response, (outputs, elements)
+                return response, outputs, elements
         response = getattr(_encoding.from_stream(raw), self._op.name)
         outputs, elements = self._outputs_of(response)
-        if self._form is None and (found := AnswerForm.find(raw, elements)) is not None:
-            for name, *_ in outputs:
+        if self.is_reusable and not self._form and (found := AnswerForm.find(raw, elements)):
+            for name, _ in outputs:
                 getattr(response, name).ClearField("data")
             # A copy, since a parsed message keeps all the bytes that it was given.
-            self._form = found, outputs, response.FromString(response.SerializeToString())
-        return response, (outputs, elements)
-
-    @staticmethod
-    def _outputs_of(response: Message) -> tuple[list[_Output], Sequence[bytes]]:
-        outputs, elements = [], []
-        for field, tensor in response.ListFields():
-            if type(tensor) is _TENSOR:
-                dtype = _arrays.BY_API_NUMBER[tensor.dtype]
-                outputs.append((field.name, dtype, tuple(tensor.shape[:])))
-                elements.append(tensor.data)
-        return outputs, elements
+            self._form = found, response.FromString(response.SerializeToString()), outputs
+        return response, outputs, elements
 
     def result_of(self, outputs: list[_Output], elements: Sequence[bytes]) -> Result[Any]:
         result = object.__new__(self._op.result_type)
-        arrays = result.__dict__
-        for index, (name, dtype, shape) in enumerate(outputs):
-            if name in self._out:
-                arrays[name] = self._fill_output(name, dtype, shape, elements[index])
-            else:
-                arrays[name] = _arrays.from_bytes(elements[index], dtype, shape, self._like)
+        for index, (name, make) in enumerate(outputs):
+            setattr(result, name, make(bytearray(elements[index])))
         return result._without_weights() if self._weighed else result
+
+    def _outputs_of(self, response: Message) -> tuple[list[_Output], Sequence[bytes]]:
+        outputs: list[_Output] = []
+        elements = []
+        for field, tensor in response.ListFields():
+            if type(tensor) is _TENSOR:
+                name, dtype = field.name, _arrays.BY_API_NUMBER[tensor.dtype]
+                shape = tuple(tensor.shape[:])
+                if name in self._out:
+                    outputs.append((name, partial(self._fill_output, name, dtype, shape)))
+                else:
+                    outputs.append((name, _arrays.maker(dtype, shape, self._like)))
+                elements.append(tensor.data)
+        return outputs, elements
 
     def _set(self, name: str, value: Any) -> None:
         field = getattr(self.request, name)
@@ -273,7 +277,7 @@ class OpCall:
         return [name for name in _native.describe(self._op.name, described) if name not in applied]
 
     def _fill_output(
-        self, name: str, dtype: _arrays.Dtype, shape: tuple[int, ...], data: bytes
+        self, name: str, dtype: _arrays.Dtype, shape: tuple[int, ...], data: bytearray
     ) -> Any:
         given = self._out[name]
 
@@ -290,7 +294,7 @@ class OpCall:
 
         view = given[tuple(map(slice, shape))]
         if self._is_added_to(name, given):
-            view += _arrays.from_bytes(data, dtype, shape, given)
+            view += _arrays.maker(dtype, shape, given)(data)
         elif name not in self.request.into:
-            view[...] = _arrays.from_bytes(data, dtype, shape, given)
+            view[...] = _arrays.maker(dtype, shape, given)(data)
         return view

@@ -9,9 +9,10 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from moed.client import _keeper
+from moed.client._answer import Answer
 from moed.client._api import Message
 from moed.client._encoding import for_stream, from_stream
-from moed.client._exchange import Answer, Decode, Exchange
+from moed.client._exchange import Decode, Exchange
 from moed.client._op_call import OpCall
 from moed.client._ops import AwaitableOps, Op, PendingOps
 from moed.client._pool import Pool
@@ -45,6 +46,8 @@ class _Sender:
         self._maker = _keeper.this_process()
 
     def send_op(self, op: Op, arguments: Mapping[str, Any]) -> Future[Any]:
+        if (exchange := self._exchange) is not None:
+            exchange.expect_call()
         call = self._session.describe(self._options, op, arguments)
         pieces = call.pieces(arguments)
         decode: Decode = call.result_on_stream
@@ -87,11 +90,11 @@ class _Sender:
     def _whole_result(
         self, pool: Pool, call: OpCall, pieces: Sequence[bytes], raw: bytes, address: str
     ) -> Any:
-        response, outputs = call.read_from_stream(raw)
+        response, outputs, elements = call.read_from_stream(raw)
         if is_partial(response) and not call.handles:
             return Background(self._forward(pool, call, pieces, None))  # says what is missing
         pool.checked(call, response, address)
-        return call.result_of(*outputs)
+        return call.result_of(outputs, elements)
 
     def _forward(
         self, pool: Pool, call: OpCall, pieces: Sequence[bytes], through: Through | None
@@ -100,7 +103,7 @@ class _Sender:
         return call.result(response)
 
     def _send_to_pool(self, pool: Pool, call: OpCall, pieces: Sequence[bytes]) -> Future[Any]:
-        answer = Answer()
+        answer = Answer(None, threading.Lock())
         with self._lock:
             self._check_open()
             self._in_pool.add(answer)
