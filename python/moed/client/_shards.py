@@ -31,17 +31,17 @@ def is_partial(response: Message) -> bool:
 def _holders_table(parts: tuple[Part, ...]) -> tuple[Any, Any]:
     """Gives each expert's holders in shard order, and their number.
 
-    A last row stands for all ids past the routed experts. Those may be zero experts, which shard 0
-    adds.
+    Two rows follow the experts'. The first stands for all larger ids, which may be zero experts and
+    so go to shard 0. The last is for the id -1.
     """
-    holders = np.zeros((parts[0].num_experts + 1, len(parts)), np.int32)
+    holders = np.zeros((parts[0].num_experts + 2, len(parts)), np.int32)
     copies = np.zeros(len(holders), np.uint32)
     for shard, part in enumerate(parts):
         experts = np.array(part.experts, np.intp)
         holders[experts, copies[experts]] = shard
         copies[experts] += 1
-    copies[-1] = 1
-    return holders, copies
+    holders[-1], copies[-2:] = -1, 1
+    return holders[:, : copies.max()], copies
 
 
 def holders_of(ids: Any, parts: tuple[Part, ...]) -> Any:
@@ -51,12 +51,14 @@ def holders_of(ids: Any, parts: tuple[Part, ...]) -> Any:
     token a call, and a token's bits do not depend on its batch. The C++ client picks the same.
     """
     holders, copies = _holders_table(parts)
-    rows = np.minimum(np.maximum(ids, 0), len(copies) - 1)
+    rows = np.minimum(np.maximum(ids, -1), len(copies) - 2)
+    if holders.shape[1] == 1:
+        return holders[rows, 0]
     words = ids.astype(np.uint32)
     odd = np.arange(1, 2 * ids.shape[1], 2, dtype=np.uint32)
     token = ((words + 1) * odd).sum(axis=1, keepdims=True, dtype=np.uint32)
     copy = ((token + words) * np.uint32(2654435761) >> 16) % copies[rows]
-    return np.where(ids < 0, -1, holders[rows, copy])
+    return holders[rows, copy]
 
 
 def forward_on_shards(
@@ -92,9 +94,9 @@ def forward_on_shards(
     asked, all_rows = [], []
     for shard in sorted(busy):
         own = holders == shard
-        has_work = own.any(axis=1)
-        is_for_all = (shard == 0 and adds_shared) or has_work.all()
-        rows = slice(None) if is_for_all else np.flatnonzero(has_work)
+        # A shard gets only the rows that have work there.
+        is_for_all = len(x) == 1 or (shard == 0 and adds_shared)
+        rows = slice(None) if is_for_all else np.flatnonzero(own.any(axis=1))
         message = [_options(request.layer, shard > 0 or request.routed_only)]
         message += _field("x", x[rows]) + _field("weights", weights[rows])
         message += _field("ids", np.where(own, ids, -1)[rows])
