@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "moed/bench/calls/pcie.h"
 #include "moed/bench/calls/walker.h"
+#include "moed/bench/calls/worker_processes.h"
 #include "moed/bench/calls/workloads.h"
 #include "moed/client/cpp/transport/address.h"
 #include "moed/kernels/core/status_macros.h"
@@ -138,8 +139,9 @@ void PrintRow(Result& result) {
 
 class Bench {
  public:
-  Bench(const ClientOptions& client, const Options& options, const EchoServer& echo)
-      : client_(client), options_(options), echo_(echo) {}
+  Bench(const ClientOptions& client, const Options& options, const EchoServer& echo,
+        WorkerProcesses& workers)
+      : client_(client), options_(options), echo_(echo), workers_(workers) {}
 
   absl::Status RunOn(const std::string& address) {
     const bool unix_socket = transport::IsUnixSocket(transport::SplitAddresses(address).front());
@@ -194,29 +196,25 @@ class Bench {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::unique_ptr<Workload>> MakeWorkload(const Recipe& recipe, const Target& target,
-                                                         int seed) const {
-    if (recipe.work != Work::kForward && recipe.work != Work::kWalk) {
-      return Workload::Make(recipe, target.address, client_);
-    }
+  absl::StatusOr<std::unique_ptr<Workload>> MakeWorkload(const Recipe& recipe,
+                                                         const Target& target) const {
+    if (recipe.work != Work::kForward) return Workload::Make(recipe, target.address, client_);
     return std::make_unique<Walker>(Client(target.address, client_), target.model, recipe.tokens,
-                                    seed);
+                                    /*seed=*/0);
   }
 
   absl::Status RunCase(const Case& chosen, const Target& target, Result& result) const {
+    if (chosen.recipe.work == Work::kWalk) return RunWalk(chosen.clients, target, result);
     std::vector<std::unique_ptr<Workload>> workloads(chosen.clients);
     std::vector<Step> calls;
     std::vector<Step> echoes;
     for (std::unique_ptr<Workload>& workload : workloads) {
-      MOED_ASSIGN_OR_RETURN(workload,
-                            MakeWorkload(chosen.recipe, target, static_cast<int>(calls.size())));
+      MOED_ASSIGN_OR_RETURN(workload, MakeWorkload(chosen.recipe, target));
       MOED_RETURN_IF_ERROR(calls.emplace_back([&workload] { return workload->Run(); })());
       echoes.push_back(echo_.Connect(target.unix_socket, chosen.recipe.rpc, workload->Trips()));
       MOED_RETURN_IF_ERROR(echoes.back()());
     }
-    MOED_RETURN_IF_ERROR(chosen.recipe.work == Work::kWalk
-                             ? MeasureWalks(calls, echoes, target, result)
-                             : MeasureInTurns(calls, echoes, chosen.open_loop, result));
+    MOED_RETURN_IF_ERROR(MeasureInTurns(calls, echoes, chosen.open_loop, result));
     if (chosen.recipe.work == Work::kForward) {
       MOED_ASSIGN_OR_RETURN(
           result.device_us,
@@ -247,27 +245,30 @@ class Bench {
   }
 
   // In one stretch, after two tokens in which the scattered workers can find each other.
-  absl::Status MeasureWalks(const std::vector<Step>& walks, const std::vector<Step>& echoes,
-                            const Target& target, Result& result) const {
+  absl::Status RunWalk(int workers, const Target& target, Result& result) const {
+    MOED_RETURN_IF_ERROR(workers_.Connect(target.address, target.unix_socket, workers));
     const Client client(target.address, client_);
     Samples warm_up;
     const int layers = target.model.layers_size();
-    while (warm_up.microseconds.size() < 2 * walks.size() * layers) {
-      MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time / kRounds, warm_up));
+    while (std::ssize(warm_up.microseconds) < int64_t{2} * workers * layers) {
+      MOED_RETURN_IF_ERROR(workers_.Walk(options_.time / kRounds, warm_up));
     }
     MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse before, client.GetInfo());
-    MOED_RETURN_IF_ERROR(Measure(walks, /*rate=*/0, options_.time, result.calls));
+    MOED_RETURN_IF_ERROR(workers_.Walk(options_.time, result.calls));
     MOED_ASSIGN_OR_RETURN(const v1::GetInfoResponse after, client.GetInfo());
     result.tokens_per_s = result.calls.PerSecond() / layers;
     result.calls_per_batch =
         static_cast<double>(after.merging().calls() - before.merging().calls()) /
         static_cast<double>(after.merging().batches() - before.merging().batches());
-    return Measure(echoes, /*rate=*/0, options_.time / kRounds, result.echoes);
+    MOED_RETURN_IF_ERROR(workers_.Echo(options_.time / kRounds, result.echoes));
+    MOED_ASSIGN_OR_RETURN(result.bytes_per_call, workers_.Finish());
+    return absl::OkStatus();
   }
 
   const ClientOptions& client_;
   const Options& options_;
   const EchoServer& echo_;
+  WorkerProcesses& workers_;
   std::set<std::string> sockets_;
   std::optional<double> pinned_gb_per_s_;
   nlohmann::ordered_json objects_;
@@ -278,7 +279,9 @@ class Bench {
 absl::Status Run(const std::string& addresses, const ClientOptions& client,
                  const Options& options) {
   MOED_ASSIGN_OR_RETURN(const std::unique_ptr<EchoServer> echo, EchoServer::Start());
-  Bench bench(client, options, *echo);
+  MOED_ASSIGN_OR_RETURN(const std::unique_ptr<WorkerProcesses> workers,
+                        WorkerProcesses::Start(client, *echo));
+  Bench bench(client, options, *echo, *workers);
   for (const absl::string_view address : absl::StrSplit(addresses, ',')) {
     MOED_RETURN_IF_ERROR(bench.RunOn(std::string(address)));
   }

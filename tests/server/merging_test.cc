@@ -4,6 +4,8 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "google/protobuf/struct.pb.h"
+#include "google/protobuf/util/json_util.h"
 #include "moed/server/runtime/batches/layer_order.h"
 #include "moed/server/runtime/batches/returning_callers.h"
 #include "moed/tests/reference/random.h"
@@ -246,6 +248,24 @@ TEST_P(ManyWorkers, WorkersThatWalkTheLayersGetTheBitsOfALoneOne) {
 }
 
 MOED_TEST_ON(ManyWorkers, "cpu", "fake", "cuda");
+
+TEST(Bench, WorkersWalkThroughAModelsLayers) {
+  Moed moed({"--device=cpu", kAnyPort, "--model=" + kQwen.model()});
+  ASSERT_TRUE(moed.Says("loaded layers"));
+  ASSERT_TRUE(Eventually([&] { return Health(Connection(moed.Address())) == "SERVING"; }));
+  Process bench({ProgramPath("moectl"), "bench", "--server=" + moed.Address(), "--json",
+                 "--seconds=8ms", "--filter=forward/T:16,workers:16"});
+  ASSERT_EQ(bench.Wait(), 0) << bench.err();
+  google::protobuf::ListValue rows;
+  ASSERT_TRUE(google::protobuf::util::JsonStringToMessage(bench.out(), &rows).ok());
+  const auto figure = [&](int row, const char* name) {
+    return rows.values().at(row).struct_value().fields().at(name).number_value();
+  };
+  EXPECT_GT(figure(0, "device_p50_us"), 0);
+  EXPECT_DOUBLE_EQ(figure(1, "tokens_per_s") * 2, figure(1, "calls_per_s"));
+  EXPECT_GE(figure(1, "calls_per_batch"), 1);
+  EXPECT_LE(figure(1, "calls_per_batch"), 16);
+}
 
 // Workers that a device serves in turns. Those of one turn are back for the turn after the next.
 class Turns {
