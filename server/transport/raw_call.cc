@@ -40,7 +40,15 @@ grpc_slice SliceOf(const std::string& text) {
   return grpc_slice_from_copied_buffer(text.data(), text.size());
 }
 
-grpc_slice SliceOf(Chunk& chunk) {
+grpc_slice TakeAsSlice(std::string& text) {
+  if (text.size() < Bytes::kLongText) return SliceOf(text);
+  auto* const owner = new std::string(std::move(text));
+  return grpc_slice_new_with_user_data(
+      owner->data(), owner->size(), [](void* sent) { delete static_cast<std::string*>(sent); },
+      owner);
+}
+
+grpc_slice TakeAsSlice(Chunk& chunk) {
   auto* const owner = new Chunk(std::move(chunk));
   return grpc_slice_new_with_user_data(
       owner->bytes().data(), owner->bytes().size(),
@@ -90,7 +98,7 @@ class RawCall::Batch {
     message_.reset(grpc_raw_byte_buffer_create(nullptr, 0));
     for (Bytes::Part& part : std::move(message).TakeParts()) {
       grpc_slice_buffer_add(&message_->data.raw.slice_buffer,
-                            std::visit([](auto& own) { return SliceOf(own); }, part));
+                            std::visit([](auto& own) { return TakeAsSlice(own); }, part));
     }
     Add(GRPC_OP_SEND_MESSAGE).data.send_message.send_message = message_.get();
   }

@@ -18,7 +18,8 @@ void Gather(const Pieces& pieces, std::byte* to) {
 }
 
 void Bytes::Append(std::string_view text) {
-  if (parts_.empty() || !std::holds_alternative<std::string>(parts_.back())) parts_.emplace_back();
+  const auto* last = parts_.empty() ? nullptr : std::get_if<std::string>(&parts_.back());
+  if (last == nullptr || last->size() >= kLongText) parts_.emplace_back();
   std::get<std::string>(parts_.back()).append(text);
   size_ += text.size();
 }
@@ -29,7 +30,16 @@ void Bytes::Append(Chunk chunk) {
 }
 
 void Bytes::Append(Bytes other) {
-  for (Part& part : other.parts_) std::visit([&](auto& own) { Append(std::move(own)); }, part);
+  const size_t total = size_ + other.size_;
+  for (Part& part : other.parts_) {
+    const auto* text = std::get_if<std::string>(&part);
+    if (text != nullptr && text->size() < kLongText) {
+      Append(*text);
+    } else {
+      parts_.push_back(std::move(part));
+    }
+  }
+  size_ = total;
 }
 
 std::string Bytes::ToString() const {

@@ -23,6 +23,8 @@ class Bytes {
  public:
   using Part = std::variant<std::string, Chunk>;
   using Parts = absl::InlinedVector<Part, 1>;
+  // From this size on, a text is handed on as a part of its own, and not copied.
+  static constexpr size_t kLongText = 16 << 10;
 
   Bytes() = default;
   explicit Bytes(std::string text) : size_(text.size()) { parts_.emplace_back(std::move(text)); }
