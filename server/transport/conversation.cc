@@ -113,7 +113,7 @@ class Conversation {
     const Clock::time_point soon = Clock::now() + Spinning::kAfterCall;
     RawMessage message;
     bool received = false;
-    if (prompt_) {
+    if (prompt_ && !state_.spinning.Busy()) {
       call_.StartReceiving();
       state_.spinning.Until(Spinning::Role::kEager, [&] {
         call_.ReadSockets();
@@ -160,11 +160,9 @@ class Conversation {
     const auto abandoned = [this] { return call_.Expired() || call_.Cancelled(); };
     const auto region_user = [this] { return state_.access.RegionUser(call_.Peer()); };
     received_ = grpc_byte_buffer_length(request.get());
-    state_.spinning.ExpectMessageWithin(Spinning::kDuringCall);
-    Answer answer =
-        state_.handlers.Serve(method_, PiecesOf(*request), {abandoned, region_user, pipeline_});
-    state_.spinning.ExpectMessageWithin(Spinning::kAfterCall);
-    return answer;
+    state_.spinning.CallBegins();
+    const absl::Cleanup ended = [this] { state_.spinning.CallEnds(); };
+    return state_.handlers.Serve(method_, PiecesOf(*request), {abandoned, region_user, pipeline_});
   }
 
   void Record(const Answer& answer, size_t received, size_t sent) const {

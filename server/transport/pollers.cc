@@ -1,5 +1,6 @@
 #include "moed/server/transport/pollers.h"
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -63,10 +64,14 @@ grpc_event Pollers::Poll(Last last) {
   const Clock::time_point since = Clock::now();
   using enum Spinning::Role;
   const Spinning::Role own_role = last == Last::kNothing ? kStandby : kWarm;
-  bool may_recruit = crowded();
+  Clock::time_point next_recruit = since;
   spinning_.Until(crowded() ? kEager : own_role, [&] {
     if (!SpinningPays(last, since)) return true;
-    if (std::exchange(may_recruit, false)) RecruitForCrowd();
+    // An exchange's messages never end this loop, and a recruit that finds no room to spin leaves.
+    if (polling_ < WantedPollers() && Clock::now() >= next_recruit) {
+      next_recruit = Clock::now() + Spinning::kAfterCall;
+      Recruit();
+    }
     event = next({});
     return event.type != GRPC_QUEUE_TIMEOUT;
   });
@@ -75,16 +80,22 @@ grpc_event Pollers::Poll(Last last) {
 }
 
 bool Pollers::SpinningPays(Last last, Clock::time_point since) const {
-  if (polling_ <= (crowded() ? kPollersForCrowd : 1)) return spinning_.ExpectsMessage();
+  if (polling_ <= WantedPollers()) return spinning_.ExpectsMessage();
   // With a second poller running, the first need not wake a replacement each time that it takes a
   // call.
   if (polling_ == 2) return Clock::now() - Spinning::kAfterCall < last_handled_.load();
   return last != Last::kNothing && Clock::now() - Spinning::kAfterCall < since;
 }
 
-void Pollers::RecruitForCrowd() {
+int Pollers::WantedPollers() const {
+  if (!crowded()) return 1;
+  const int most = std::max(spinning_.threads(), 1);
+  return spinning_.Busy() ? most : std::min(most, kPollersForCrowd);
+}
+
+void Pollers::Recruit() {
   const std::lock_guard lock(mutex_);
-  if (!stopping_ && polling_ < kPollersForCrowd) AddPoller();
+  if (!stopping_ && polling_ < WantedPollers()) AddPoller();
 }
 
 Pollers::Last Pollers::Handle(const grpc_event& event) {

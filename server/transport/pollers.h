@@ -43,7 +43,8 @@ class Pollers {
   bool SpinningPays(Last last, Clock::time_point since) const;
   // Whether many threads are in the handler, so that throughput matters more than latency.
   bool crowded() const { return handling_ >= kCrowd; }
-  void RecruitForCrowd();
+  int WantedPollers() const;
+  void Recruit();
   Last Handle(const grpc_event& event);
   bool SleepWhileOthersPoll();  // false when the thread has not been needed for long
   // These two need the mutex.

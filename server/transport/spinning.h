@@ -24,7 +24,7 @@ class Spinning {
 
   // Nobody spins while `calls_on_all_cpus` is positive, since that would hold up a kernel's thread.
   Spinning(int threads, const std::atomic<int>& calls_on_all_cpus)
-      : free_(threads), enabled_(threads > 0), calls_on_all_cpus_(calls_on_all_cpus) {}
+      : threads_(threads), free_(threads), calls_on_all_cpus_(calls_on_all_cpus) {}
 
   // Repeats `done` until it is true, unless enough threads are spinning already or kernels need the
   // CPUs.
@@ -44,14 +44,29 @@ class Spinning {
     ++free_;
   }
 
-  void ExpectMessageWithin(Clock::duration time) { expected_by_ = Clock::now() + time; }
+  void CallBegins() {
+    const Clock::time_point soon = Clock::now() + kDuringCall;
+    expected_by_ = soon;
+    if (++calls_ >= kCallsOfBusyServer) busy_until_ = soon;
+  }
+  void CallEnds() {
+    --calls_;
+    expected_by_ = Clock::now() + kAfterCall;
+  }
+
+  int threads() const { return threads_; }
+  // Whether many calls have lately been served at once. Reading the sockets is then what limits
+  // the server, so all spinning is left to the pollers.
+  bool Busy() const { return Clock::now() < busy_until_.load(); }
   // Whether a message is expected now, or was expected at most `ago` before. Always false when
   // spinning is off.
   bool ExpectsMessage(Clock::duration ago = {}) const {
-    return enabled_ && Clock::now() - ago < expected_by_.load();
+    return threads_ > 0 && Clock::now() - ago < expected_by_.load();
   }
 
  private:
+  static constexpr int kCallsOfBusyServer = 6;
+
   void GiveWay(const void* self) const {
     // An exchange's thread reads the sockets but cannot take a new call. So others pause for it
     // only as long as waking a thread would take, which bounds a new call's delay.
@@ -64,12 +79,14 @@ class Spinning {
     }
   }
 
+  const int threads_;
   std::atomic<int> free_;
-  const bool enabled_;
   const std::atomic<int>& calls_on_all_cpus_;
   std::atomic<const void*> favourite_ = nullptr;
   std::atomic<bool> favourite_takes_calls_ = false;
   std::atomic<Clock::time_point> expected_by_ = Clock::time_point::min();
+  std::atomic<Clock::time_point> busy_until_ = Clock::time_point::min();
+  std::atomic<int> calls_ = 0;
 };
 
 }  // namespace moed::server
