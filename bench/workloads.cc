@@ -82,6 +82,12 @@ Timing TimeAlignedPlan(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                               {.ids = batch.routed.ids});
 }
 
+Timing TimeAlignedRoutePlan(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  Route::Options options = batch.options;
+  options.layout = {.num_experts = spec.model->experts, .align = 64};
+  return stopwatch.Time<Route>(batch, options, batch.inputs);
+}
+
 constexpr int64_t kGateAndUp = int64_t{2} * 2048;
 
 // The step between an expert's two GEMMs, on a row for each choice.
@@ -139,6 +145,7 @@ constexpr std::array kWorkloads = {
     Workload{"dispatch", TimeDispatch},
     Workload{"dispatch_aligned", TimeAlignedDispatch},
     Workload{"plan_aligned", TimeAlignedPlan},
+    Workload{"route_plan_aligned", TimeAlignedRoutePlan},
     Workload{"silu_quantize", TimeSiluQuantize},
     Workload{"silu_quantize_masked", TimeMaskedSiluQuantize},
     Workload{"sort_chunks", TimeSortChunks},

@@ -36,9 +36,14 @@ struct QuickTables {
     return found - starts;
   }
 
-  __device__ __forceinline__ RowOwner OwnerOf(int row) const {
-    const int first = Search(group_rows, row) * kWarpSize;
-    const int expert = first + Search(own[0] + first, row);
+  // If the whole warp asks about rows of one expert, its lanes share the search.
+  __device__ __forceinline__ RowOwner OwnerOf(uint32_t row, bool one_expert) const {
+    const auto search = [&](const uint32_t* starts) {
+      return one_expert ? __popc(__ballot_sync(kAllLanes, starts[Lane()] <= row)) - 1
+                        : Search(starts, row);
+    };
+    const int first = search(group_rows) * kWarpSize;
+    const int expert = first + search(own[0] + first);
     return {expert, rest[expert]};
   }
 
@@ -155,7 +160,8 @@ __global__ void __launch_bounds__(kQuickExperts)
     }
     __syncthreads();
   }
-  StorePadding(stage, used, [&](int row) { return tables.OwnerOf(row); });
+  StorePadding(stage, used,
+               [&](int row) { return tables.OwnerOf(row, stage.align % kWarpSize == 0); });
 }
 
 bool IsQuick(const PlanStage& stage) {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(1024)
 
 // The warps stay, and share the rows that `counted` says are used. The pass has no counts.
 template <class T, class Preset>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(CountedRows::kThreads)
     QuantizeCountedKernel(const __grid_constant__ Pass given,
                           const __grid_constant__ RowMap counted, int runs, Divisor segments) {
   const Pass pass = Fixed<Preset>(given);
@@ -112,9 +112,9 @@ bool TryCounted(Pass pass, int segments, CudaQueue& queue) {
       return false;
     // A device that cannot be asked must still get a launch, which then reports it.
     const int most_blocks = std::max(4 * DeviceAttribute(cudaDevAttrMultiProcessorCount), 1);
-    const int64_t blocks =
-        std::min<int64_t>(CeilDiv(int64_t{counted.rows} * segments, 8), most_blocks);
-    Launch(queue, QuantizeCountedKernel<T, Preset>, {blocks, 8 * kWarpSize}, pass, counted,
+    const int64_t blocks = std::min<int64_t>(
+        CeilDiv(int64_t{counted.rows} * segments, CountedRows::kWarps), most_blocks);
+    Launch(queue, QuantizeCountedKernel<T, Preset>, {blocks, CountedRows::kThreads}, pass, counted,
            counted.rows / counted.run_rows, Divisor(segments));
   }
   return sizeof(T) == 2;
