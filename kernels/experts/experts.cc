@@ -22,12 +22,14 @@ Matrices MatricesOf(const ExpertMatrices& stack, bool transposed, int inputs) {
 
 // What a BF16 model computes is rounded to BF16 between the steps, and all else stays in F32: the
 // product of g and u overflows F16.
-Tensor EnqueueIntoScratch(ProjectStage stage, int tokens, Launcher& launcher) {
+Tensor EnqueueIntoScratch(ProjectStage stage, Launcher& launcher) {
   const Operand& source = stage.source;
-  if (tokens > Experts::kMaxInvariantTokens && stage.matrices.dtype == DType::kF8E4M3 &&
-      source.dtype == DType::kBF16) {
-    stage.source_codes = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.width);
+  if (stage.large && stage.matrices.dtype == DType::kF8E4M3 && source.dtype == DType::kBF16) {
+    stage.source_copy = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.width);
     stage.source_scales = launcher.Scratch<float>(source.rows);
+  } else if (stage.large && stage.matrices.dtype == DType::kU8) {
+    stage.source_copy = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.planes_per_row() *
+                                                  source.CopyRowBytes());
   }
   stage.target_dtype = stage.source.dtype == DType::kBF16 ? DType::kBF16 : DType::kF32;
   Tensor target;
@@ -44,19 +46,23 @@ Tensor EnqueueProjections(ProjectStage up, const ExpertOptions& options,
   if (options.gated() && !options.interleaved) up.matrices.halves = 2;
   up.finish = Finish::kActivation;
   up.options = options;
+  up.large = up.source.rows > Experts::kMaxInvariantTokens;
   // Smaller calls have tiles of nearly equal cost, and would only lose the time to clear the words.
-  if (up.rows > 32) up.tiles_taken = launcher.Scratch<uint32_t>(2);
-  const int tokens = up.source.rows;
-  const Tensor inner = EnqueueIntoScratch(up, tokens, launcher);
+  // Small MXFP4 batches have a block for each tile.
+  if (up.rows > 32 && (up.large || up.matrices.dtype != DType::kU8)) {
+    up.tiles_taken = launcher.Scratch<uint32_t>(2);
+  }
+  const Tensor inner = EnqueueIntoScratch(up, launcher);
   return EnqueueIntoScratch(
       {.matrices = MatricesOf(weights.down, options.transposed, up.width()),
        .source = EnqueueOperand(inner, launcher),
        .rows = up.rows,
        .offsets = up.offsets,
        .lone = {up.lone.ids, up.lone.first_expert},
+       .large = up.large,
        .tiles_taken = up.tiles_taken == nullptr ? nullptr : up.tiles_taken + 1,
        .second = true},
-      tokens, launcher);
+      launcher);
 }
 
 // Tells `up` which rows each expert takes, and fills in the row of each slot.

@@ -21,23 +21,35 @@ __global__ void SplitKernel(const __grid_constant__ SplitStage stage) {
   SplitPair(value(2 * pair), value(2 * pair + 1), to[pair], to[row_pairs + pair]);
 }
 
+// The general kernel's tilings, from those for the fewest rows to those for the most.
+template <class Format, int kWide = Format::kBits == 32 ? 1 : 2>
+struct Tilings {
+  using Few = Tiling<Format, 64, 16, 4, 1, 2 * kWide, 4>;
+  using Some = Tiling<Format, 128, 32, 4, 1, Format::kScaled ? 4 : kWide, Format::kScaled ? 3 : 4>;
+  using Many = Tiling<Format, 128, 64, 4, 1, kWide, 4>;
+  using Most = Tiling<Format, 128, 128, 2, 2, kWide, 3>;
+};
+
+template <>
+struct Tilings<Mxfp4Weights> {
+  using Few = Tiling<Mxfp4Weights, 64, 16, 4, 1, 8, 3>;
+  using Some = Tiling<Mxfp4Weights, 128, 32, 4, 1, 4, 3>;
+  using Many = Tiling<Mxfp4Weights, 128, 64, 4, 1, 4, 3>;
+  using Most = Many;
+};
+
 template <class Format>
 void Project(const ProjectStage& stage, CudaQueue& queue) {
-  constexpr int kBits = Format::kBits;
-  constexpr int kWide = kBits == 32 ? 1 : 2;
-  using Few = Tiling<Format, 64, 16, 4, 1, kBits == 4 ? 8 : 2 * kWide, 4>;
-  using Some = Tiling < Format, 128, 32, 4, 1, kBits<16 ? 4 : kWide, kBits == 8 ? 3 : 4>;
-  using Many = Tiling<Format, 128, 64, 4, 1, kWide, 4>;
-  using Most = Tiling < Format, 128, 128, 2, 2, kWide, kBits<16 ? 4 - (kBits == 8) : 3>;
+  using Choice = Tilings<Format>;
   const int64_t input_rows = int64_t{stage.rows} * PlanesOf(stage);
   const int64_t mean = input_rows / std::min(stage.matrices.experts, stage.rows);
   // The most input rows in a tile that leave a block for each SM of a large GPU.
   const int64_t filling = input_rows * CeilDiv(stage.matrices.outputs, 128) / 128;
   // Measured on the H200.
-  if (mean <= 12 || filling < 32) return LaunchProject<Few>(stage, queue);
-  if (mean <= 24 || filling < 64) return LaunchProject<Some>(stage, queue);
-  if (mean <= 96 || filling < 128) return LaunchProject<Many>(stage, queue);
-  LaunchProject<Most>(stage, queue);
+  if (mean <= 12 || filling < 32) return LaunchProject<typename Choice::Few>(stage, queue);
+  if (mean <= 24 || filling < 64) return LaunchProject<typename Choice::Some>(stage, queue);
+  if (mean <= 96 || filling < 128) return LaunchProject<typename Choice::Many>(stage, queue);
+  LaunchProject<typename Choice::Most>(stage, queue);
 }
 
 }  // namespace

@@ -4,24 +4,27 @@
 #pragma once
 
 #include "moed/kernels/experts/activation.h"
-#include "moed/kernels/experts/tile_loads.cuh"
+#include "moed/kernels/experts/tile_scales.cuh"
 
 namespace moed::internal {
 
 template <class Shape>
 union TileMemory {
-  using Weights = StagedRows<Shape::kOutputs, Shape::Format::kBits, Shape::kSteps>;
-  using Inputs = StagedRows<Shape::kInputRows, 16, Shape::kSteps>;
+  using Format = typename Shape::Format;
+  using Weights =
+      StagedRows<Shape::kOutputs, Format::kBits, Shape::kSteps, Format::kInRuns ? 1 : 0>;
+  using Inputs = StagedRows<Shape::kInputRows, 16, Shape::kSteps, Format::kInRuns ? kRunSteps : 0>;
 
   struct {
     Weights weights[Shape::kStages];
     Inputs inputs[Shape::kStages];
-    typename ScaleCopier<Shape>::Staged scales[2];
+    typename TileScales<Shape>::Staged scales;
   } staged;
-  // The spare floats spread a warp's stores over all banks.
-  alignas(16) float sums[Shape::kInputRows][Shape::kOutputs + 4];
+  // The last row has the biases. The spare floats spread a warp's stores over all banks.
+  alignas(16) float sums[Shape::kInputRows + 1][Shape::kOutputs + 4];
 };
 
+// Adds 16 products to each of 16 by 8 sums. The words from `word` on hold the factors.
 __device__ __forceinline__ void MultiplyAdd(const Pairs& upper, const Pairs& lower,
                                             const Pairs& inputs, int word, float (&sums)[4]) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
@@ -36,28 +39,19 @@ class WarpSums {
  public:
   using Memory = TileMemory<Shape>;
   using Format = typename Shape::Format;
+  using Scales = typename TileScales<Shape>::StageScales;
 
-  __device__ __forceinline__ void AddStage(const typename Memory::Weights& weights,
+  // Multiplies only as many of the warp's input rows as it takes to cover `rows`.
+  template <int kUsed = 1>
+  __device__ __forceinline__ void AddStage(int rows, const typename Memory::Weights& weights,
                                            const typename Memory::Inputs& inputs,
-                                           const typename ScaleCopier<Shape>::Staged& scales) {
-#pragma unroll
-    for (int step = 0; step < Shape::kSteps; ++step) {
-      Pairs values[kAcross];
-#pragma unroll
-      for (int n = 0; n < kAcross; ++n) {
-        values[n] = LoadPairs(inputs.QuadRow(Shape::WarpInputRow() + 8 * n), step);
-      }
-#pragma unroll
-      for (int m = 0; m < kDown; ++m) {
-        Pairs terms[2][Format::kTerms];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int first = Shape::WarpOutput() + 16 * m + 8 * half;
-          const uint32_t scale = Format::kScaled ? scales[step][first + Lane() / 4] : 0;
-          Format::Decode(weights.QuadRow(first), step, scale, terms[half]);
-        }
-        AddTerms(terms[0], terms[1], values, sums_[m]);
-      }
+                                           const Scales& scales) {
+    if constexpr (!Format::kInRuns) {
+      AddSteps(weights, inputs, scales);
+    } else if (kUsed == kAcross || rows <= 8 * kUsed) {
+      AddRuns<kUsed>(weights, inputs, scales);
+    } else if constexpr (kUsed < kAcross) {
+      AddStage<kUsed + (kUsed < 4 ? 1 : 2)>(rows, weights, inputs, scales);
     }
   }
 
@@ -79,6 +73,58 @@ class WarpSums {
   static constexpr int kDown = Shape::kWarpOutputs / 16;
   static constexpr int kAcross = Shape::kWarpInputRows / 8;
 
+  __device__ __forceinline__ void AddSteps(const typename Memory::Weights& weights,
+                                           const typename Memory::Inputs& inputs,
+                                           const Scales& scales) {
+#pragma unroll
+    for (int step = 0; step < Shape::kSteps; ++step) {
+      Pairs values[kAcross];
+#pragma unroll
+      for (int n = 0; n < kAcross; ++n) {
+        values[n] = LoadPairs(inputs.QuadRow(Shape::WarpInputRow() + 8 * n), step);
+      }
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        Pairs terms[2][Format::kTerms];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Format::Decode(weights.QuadRow(Shape::WarpOutput() + 16 * m + 8 * half), step,
+                         scales.Of(2 * m + half, step), terms[half]);
+        }
+        AddTerms<kAcross>(terms[0], terms[1], values, sums_[m]);
+      }
+    }
+  }
+
+  template <int kUsed>
+  __device__ __forceinline__ void AddRuns(const typename Memory::Weights& weights,
+                                          const typename Memory::Inputs& inputs,
+                                          const Scales& scales) {
+    Pairs runs[2 * kDown];
+    uint32_t run_scales[2 * kDown];
+#pragma unroll
+    for (int step = 0; step < Shape::kSteps; ++step) {
+      const int run = step / kRunSteps;
+      const int within = step % kRunSteps;
+#pragma unroll
+      for (int row = 0; within == 0 && row < 2 * kDown; ++row) {
+        runs[row] = weights.OwnChunk(Shape::WarpOutput() + 8 * row, run);
+        run_scales[row] = scales.Of(row, step);
+      }
+      Pairs values[kUsed];
+#pragma unroll
+      for (int n = 0; n < kUsed; ++n)
+        values[n] = inputs.OwnChunk(Shape::WarpInputRow() + 8 * n, step);
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        const Pairs upper = Format::Decode(runs[2 * m].words[within], run_scales[2 * m]);
+        const Pairs lower = Format::Decode(runs[2 * m + 1].words[within], run_scales[2 * m + 1]);
+        AddTerms<kUsed>(&upper, &lower, values, sums_[m]);
+      }
+    }
+  }
+
+  template <int kUsed>
   static __device__ __forceinline__ void AddTerms(const Pairs* upper, const Pairs* lower,
                                                   const Pairs* values, float (*sums)[4]) {
 #pragma unroll
@@ -86,7 +132,7 @@ class WarpSums {
 #pragma unroll
       for (int word = 0; word < 4; word += 2) {
 #pragma unroll
-        for (int n = 0; n < kAcross; ++n) {
+        for (int n = 0; n < kUsed; ++n) {
           MultiplyAdd(upper[term], lower[term], values[n], word, sums[n]);
         }
       }
@@ -96,7 +142,8 @@ class WarpSums {
   float sums_[kDown][kAcross][4] = {};
 };
 
-// Leaves the tile's sums in shared memory.
+// Leaves the tile's sums in shared memory. A second projection reads its first weights before it
+// waits for the previous kernel.
 template <class Shape>
 __device__ __forceinline__ void MultiplyTile(const ProjectStage& stage, const Tile& tile,
                                              TileMemory<Shape>& memory) {
@@ -104,48 +151,61 @@ __device__ __forceinline__ void MultiplyTile(const ProjectStage& stage, const Ti
   constexpr int kBits = Shape::Format::kBits;
   constexpr int kStages = Shape::kStages;
   const int input_rows = tile.rows * tile.planes;
+  auto& staged = memory.staged;
+  const int stages = CeilDiv(stage.matrices.inputs, Shape::kSteps * kStepInputs);
+  const auto output_at = [&](int index) -> uint32_t {
+    return OutputAt<Shape::kOutputs>(stage, tile, index);
+  };
   const RowCopier<typename Memory::Weights, Shape::kThreads, UnitOf<kBits>> weights(
-      WeightRowsOf<kBits>(stage.matrices, tile.expert),
-      [&](int index) -> uint32_t { return OutputAt<Shape::kOutputs>(stage, tile, index); });
+      WeightRowsOf<kBits>(stage.matrices, tile.expert), Shape::kOutputs, output_at, staged.weights);
+  const TileScales<Shape> scales(stage, tile, staged.scales);
+  const auto start_weights = [&](int number, int slot) {
+    weights.template Start<true>(number, slot);
+    scales.Start(number);
+  };
+#pragma unroll 1
+  for (int number = 0; number < min(kStages - 1, stages); ++number) start_weights(number, number);
   const RowCopier<typename Memory::Inputs, Shape::kThreads, uint16_t> inputs(
-      InputRowsOf(stage.source), [&](int index) -> uint32_t {
-        if (index >= input_rows) return UINT32_MAX;
+      InputRowsOf(stage.source), input_rows,
+      [&](int index) -> uint32_t {
         const int split = tile.planes - 1;
         const uint32_t source_row = stage.SourceRow(tile.first_row + (index >> split));
         return (source_row << split) + (index & split);
-      });
-  ScaleCopier<Shape> scales(stage, tile);
-  auto& staged = memory.staged;
-  const int stages = CeilDiv(stage.matrices.inputs, Shape::kSteps * kStepInputs);
-  const auto start = [&](int number, int slot) {
-    if (number < stages) {
-      weights.Start(number, staged.weights[slot]);
-      inputs.Start(number, staged.inputs[slot]);
-    }
-    CommitCopies();
-  };
-
-  scales.Load(0);
+      },
+      staged.inputs);
+  if (stage.second) AwaitPreviousKernel();
 #pragma unroll 1
-  for (int number = 0; number < kStages - 1; ++number) start(number, number);
+  for (int number = 0; number < kStages - 1; ++number) {
+    if (number < stages) inputs.Start(number, number);
+    CommitCopies();
+  }
+  float bias = 0;
+  if (stage.matrices.bias && threadIdx.x < Shape::kOutputs) {
+    bias =
+        stage.matrices.bias[int64_t{tile.expert} * stage.matrices.outputs + output_at(threadIdx.x)];
+  }
+
   WarpSums<Shape> sums;
+  const int own_rows = input_rows - Shape::WarpInputRow();
   int slot = 0;
   int free_slot = kStages - 1;
 #pragma unroll 1
   for (int number = 0; number < stages; ++number) {
-    scales.Store(staged.scales[number % 2]);
     AwaitCopies<kStages - 2>();
     __syncthreads();
-    scales.Load(number + 1);
-    start(number + kStages - 1, free_slot);
-    if (Shape::WarpInputRow() < input_rows) {
-      sums.AddStage(staged.weights[slot], staged.inputs[slot], staged.scales[number % 2]);
+    if (const int ahead = number + kStages - 1; ahead < stages) {
+      start_weights(ahead, free_slot);
+      inputs.Start(ahead, free_slot);
     }
+    CommitCopies();
+    if (Shape::kWarpInputRows == Shape::kInputRows || own_rows > 0)
+      sums.AddStage(own_rows, staged.weights[slot], staged.inputs[slot], scales.OfStage(number));
     free_slot = slot;
     slot = slot + 1 == kStages ? 0 : slot + 1;
   }
   __syncthreads();
   sums.Store(memory);
+  if (threadIdx.x < Shape::kOutputs) memory.sums[Shape::kInputRows][threadIdx.x] = bias;
   __syncthreads();
 }
 
@@ -176,11 +236,12 @@ __device__ __forceinline__ void StoreColumns(const ProjectStage& stage, int row,
 
 // `sums` has a row of `pitch` floats for each input row.
 __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile& tile,
-                                           const float* sums, int pitch, int columns,
-                                           float sum_scale) {
+                                           const float* sums, const float* biases, int pitch,
+                                           int columns, float sum_scale) {
   const int row_threads = columns / kColumnsPerThread;
   const int index = threadIdx.x % row_threads * kColumnsPerThread;
   const int column = tile.first_column + index;
+  const int up_index = stage.gated() ? index + columns : index;
   if (column >= stage.width()) return;
   const auto load = [&](int row, int at) {
     const float* first = sums + row * tile.planes * pitch + at;
@@ -191,23 +252,16 @@ __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile
     }
     return BitCast<std::array<float, kColumnsPerThread>>(sum);
   };
-  float biases[2][kColumnsPerThread];
-#pragma unroll
-  for (int i = 0; i < kColumnsPerThread; ++i) {
-    const int inside = min(column + i, stage.width() - 1);
-    biases[0][i] = stage.Bias(tile.expert, inside, 0);
-    biases[1][i] = stage.Bias(tile.expert, inside, 1);
-  }
-#pragma unroll 2
+#pragma unroll 1
   for (int row = threadIdx.x / row_threads; row < tile.rows; row += blockDim.x / row_threads) {
     const auto firsts = load(row, index);
-    const auto ups = stage.gated() ? load(row, index + columns) : firsts;
+    const auto ups = load(row, up_index);
     const float weight = sum_scale * stage.InputWeight(tile.first_row + row);
     float values[kColumnsPerThread];
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
-      values[i] = Finished(stage, fmaf(firsts[i], weight, biases[0][i]),
-                           fmaf(ups[i], weight, biases[1][i]));
+      values[i] = Finished(stage, fmaf(firsts[i], weight, biases[index + i]),
+                           fmaf(ups[i], weight, biases[up_index + i]));
     }
     StoreColumns(stage, tile.first_row + row, column, values);
   }
@@ -219,8 +273,18 @@ struct BlockOrder {
   Divisor band_blocks;
 };
 
+// Without a bound, the compiler takes so many registers that fewer blocks fit than memory allows.
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 2)
+constexpr int kBlocksPerSm = std::clamp<int>((220 << 10) / sizeof(TileMemory<Shape>), 2,
+                                             std::max((Shape::kWarpOutputs == 16     ? 768
+                                                       : Shape::kWarpInputRows <= 32 ? 512
+                                                       : Shape::Format::kScaled      ? 384
+                                                                                     : 256) /
+                                                          Shape::kThreads,
+                                                      2));
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, kBlocksPerSm<Shape>)
     ProjectKernel(const __grid_constant__ ProjectStage stage, BlockOrder order) {
   extern __shared__ __align__(128) uint8_t tile_memory[];
   auto& memory = *reinterpret_cast<TileMemory<Shape>*>(tile_memory);
@@ -230,14 +294,15 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
   const uint32_t group = within + (band - column_tile) * order.band_groups.value();
   const int columns = TileColumns<Shape::kOutputs>(stage);
   const int planes = PlanesOf(stage);
-  AwaitPreviousKernel();
+  if (!stage.second) AwaitPreviousKernel();
 
   if (blockIdx.x == 0) stage.StoreLoneRow(threadIdx.x);
   const Tile tile{FindGroup(stage, order.group_rows, group),
                   static_cast<int>(column_tile) * columns, planes};
-  if (tile.rows == 0) return;
+  if (tile.rows == 0) return AwaitPreviousKernel();
   MultiplyTile(stage, tile, memory);
-  FinishTile(stage, tile, memory.sums[0], Shape::kOutputs + 4, columns, Shape::Format::kSumScale);
+  FinishTile(stage, tile, memory.sums[0], memory.sums[Shape::kInputRows], Shape::kOutputs + 4,
+             columns, Shape::Format::kSumScale);
 }
 
 template <class Shape>

@@ -13,6 +13,8 @@ struct Operand {
   // Two BF16 values whose sum is the value to 16 bits let tensor cores multiply F16 and F32 rows.
   static constexpr int kPlanes = 2;
   MOED_HOST_DEVICE int PlanePitch() const { return RoundUp(width, 8); }
+  MOED_HOST_DEVICE int planes_per_row() const { return dtype == DType::kBF16 ? 1 : kPlanes; }
+  int CopyRowBytes() const { return 2 * RoundUp(width, 128); }
 
   const void* values = nullptr;
   DType dtype = DType::kNone;
@@ -116,12 +118,15 @@ struct ProjectStage {
   ExpertOptions options;
   void* target = nullptr;  // [rows, width()], aligned to 16 bytes; rows of no expert are unwritten
   DType target_dtype = DType::kF32;  // or BF16
+  // Whether the call has too many tokens for its bits to be promised not to depend on them.
+  bool large = false;
 
   // The rest is for the GPU.
 
-  // Scratch for `source` as FP8, with a scale for each row. A stage that has it may
-  // quantize its inputs, which doubles the tensor cores' speed.
-  uint8_t* source_codes = nullptr;
+  // Optional scratch for `source` in the form that suits large batches on scaled weights. With
+  // `source_scales` it is FP8 with a scale for each row, which doubles the tensor cores' speed.
+  // Otherwise it has CopyRowBytes() for each row and plane.
+  uint8_t* source_copy = nullptr;
   float* source_scales = nullptr;
   // Optional scratch that lets blocks take tiles as they come free. An expert's first projection
   // clears its own word and the next, which is the second's.

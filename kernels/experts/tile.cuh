@@ -26,6 +26,7 @@ struct Tiling {
 
   static __device__ __forceinline__ int WarpOutput() { return Warp() % kWarpsDown * kWarpOutputs; }
   static __device__ __forceinline__ int WarpInputRow() {
+    if constexpr (kWarpsAcross == 1) return 0;
     return Warp() / kWarpsDown * kWarpInputRows;
   }
 };
@@ -43,15 +44,16 @@ __host__ __device__ __forceinline__ int TileColumns(const ProjectStage& stage) {
 }
 
 __host__ __device__ __forceinline__ int PlanesOf(const ProjectStage& stage) {
-  return stage.source.dtype == DType::kBF16 ? 1 : Operand::kPlanes;
+  return stage.source.planes_per_row();
 }
 
-// The matrix row behind row `index` of the tile's weights, or -1.
+// The matrix row behind row `index` of the tile's weights. Past the last column it repeats that
+// one.
 template <int kOutputs>
 __device__ __forceinline__ int OutputAt(const ProjectStage& stage, const Tile& tile, int index) {
   const int half = stage.gated() && index >= kOutputs / 2 ? 1 : 0;
   const int column = tile.first_column + index - half * (kOutputs / 2);
-  return column < stage.width() ? stage.OutputOf(column, half) : -1;
+  return stage.OutputOf(min(column, stage.width() - 1), half);
 }
 
 // Tensor cores take input rows in multiples of this.

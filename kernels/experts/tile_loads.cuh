@@ -19,31 +19,71 @@ __device__ __forceinline__ uint32_t Swizzled(uint32_t row, uint32_t byte) {
   return row * kRowBytes + (byte ^ row / (8 / kTwists) % kTwists * kChunkBytes);
 }
 
-// One stage of kRows rows.
-template <int kRowCount, int kBits, int kSteps>
+// One stage of kRows rows. With kRunChunks, each lane reads whole chunks, and that many of a row in
+// turn. They are staged so that a quad's four lie side by side.
+template <int kRowCount, int kBits, int kSteps, int kRunChunks>
 struct StagedRows {
   static constexpr int kRows = kRowCount;
   static constexpr int kRowBytes = kSteps * kStepInputs * kBits / 8;
   static constexpr int kRowChunks = kRowBytes / kChunkBytes;
+  static constexpr int kQuadBytes = 4 * kChunkBytes;
 
-  __device__ __forceinline__ uint8_t* At(int row, int byte) {
-    return bytes + Swizzled<kRowBytes>(row, byte);
+  static __device__ __forceinline__ uint32_t Place(uint32_t row, uint32_t byte) {
+    if constexpr (kRunChunks == 0) return Swizzled<kRowBytes>(row, byte);
+    return row * kRowBytes + (byte ^ row % 2 * kQuadBytes % kRowBytes);
   }
+  // Where in the stage's part of a global row the chunk at `byte` comes from.
+  static __device__ __forceinline__ uint32_t Origin(uint32_t byte) {
+    if constexpr (kRunChunks <= 1) {
+      return byte;
+    } else {
+      const uint32_t within = byte % (kRunChunks * kQuadBytes);
+      return byte - within + within % kQuadBytes * kRunChunks + within / kQuadBytes * kChunkBytes;
+    }
+  }
+
+  __device__ __forceinline__ uint8_t* At(int row, int byte) { return bytes + Place(row, byte); }
   // The row of this lane's quad, of the eight from `first` on.
   __device__ __forceinline__ auto QuadRow(int first) const {
     return [rows = bytes + first * kRowBytes](uint32_t byte) {
-      return rows + Swizzled<kRowBytes>(Lane() / 4, byte);
+      return rows + Place(Lane() / 4, byte);
     };
+  }
+  // This lane's chunk of that number, in the same row.
+  __device__ __forceinline__ Pairs OwnChunk(int first, int number) const {
+    const uint8_t* chunk = QuadRow(first)(number % 2 * kQuadBytes + QuadLane() * kChunkBytes);
+    return BitCast<Pairs>(reinterpret_cast<const uint4*>(chunk)[number / 2 * 8]);
   }
 
   alignas(128) uint8_t bytes[kRows * kRowBytes];
 };
 
+// The value, as one that the compiler keeps in a register instead of computing it again in a loop.
+template <class Value>
+__device__ __forceinline__ Value Kept(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // Reads `bytes` of the chunk, and fills the rest with zeros.
-__device__ __forceinline__ void StartCopy(void* shared, const void* global, int bytes) {
-  const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+__device__ __forceinline__ void StartCopy(uint32_t to, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
                "r"(bytes)
+               : "memory");
+}
+
+// Reads up to four of the `left` bytes at `from`, and fills the rest of the word with zeros.
+__device__ __forceinline__ void StartWordCopy(uint32_t to, const uint8_t* from, int left) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(max(min(left, 4), 0))
                : "memory");
 }
 
@@ -65,77 +105,96 @@ struct GlobalRows {
   int row_bytes;       // of values
 };
 
-template <class Unit>
-__device__ __noinline__ uint4 GatherChunk(const uint8_t* first, int stride, int bytes) {
-  std::array<Unit, kChunkBytes / sizeof(Unit)> units;
+// Reads a value at a time, with consecutive threads on consecutive rows, which suits a transposed
+// matrix. `left` bytes of the row remain from `from` on.
+template <class Staged, int kThreads, class Unit>
+__device__ __forceinline__ void GatherStage(const uint8_t* from, int unit_stride, int left,
+                                            Staged& to) {
+  constexpr int kUnit = sizeof(Unit);
+  constexpr int kChunksAtOnce = kThreads / Staged::kRows;
+  if (threadIdx.x >= kChunksAtOnce * Staged::kRows) return;
+#pragma unroll 1
+  for (int byte = threadIdx.x / Staged::kRows * kChunkBytes; byte < Staged::kRowBytes;
+       byte += kChunksAtOnce * kChunkBytes) {
+    Unit* chunk = reinterpret_cast<Unit*>(to.At(threadIdx.x % Staged::kRows, byte));
+    const int first = Staged::Origin(byte) / kUnit;
+    // A whole chunk of bytes at once would take more registers than the multiplying does.
+    constexpr int kAtOnce = std::min(kChunkBytes / kUnit, 8);
+#pragma unroll 1
+    for (int done = 0; done < kChunkBytes / kUnit; done += kAtOnce) {
+      struct alignas(kAtOnce * kUnit) {
+        Unit units[kAtOnce];
+      } part;
+      const uint8_t* at = from + int64_t{first + done} * unit_stride;
 #pragma unroll
-  for (int i = 0; i < kChunkBytes / static_cast<int>(sizeof(Unit)); ++i) {
-    const bool inside = i * static_cast<int>(sizeof(Unit)) < bytes;
-    units[i] = inside ? __ldg(reinterpret_cast<const Unit*>(first + int64_t{i} * stride)) : 0;
+      for (int i = 0; i < kAtOnce; ++i, at += unit_stride) {
+        part.units[i] =
+            (first + done + i) * kUnit < left ? __ldca(reinterpret_cast<const Unit*>(at)) : 0;
+      }
+      *reinterpret_cast<decltype(part)*>(chunk + done) = part;
+    }
   }
-  return BitCast<uint4>(units);
 }
 
 // Copies the same rows of each stage. Rows that are contiguous and aligned go in asynchronous
-// chunks, with consecutive threads along a row. Others are gathered a value at a time, with
-// consecutive threads on consecutive rows, which suits a transposed matrix.
+// chunks, with consecutive threads along a row. Others are gathered.
 template <class Staged, int kThreads, class Unit>
 class RowCopier {
  public:
-  // `row_at` gives the global row behind a staged one, or -1.
+  // `row_at` gives the global row behind each of the first `rows` staged ones.
   template <class RowAt>
-  __device__ __forceinline__ RowCopier(const GlobalRows& from, RowAt row_at)
-      : from_(from),
-        direct_(from.unit_stride == sizeof(Unit) &&
-                AlignedTo16(from.row_stride | from.row_bytes, from.base)) {
+  __device__ __forceinline__ RowCopier(const GlobalRows& from, int rows, RowAt row_at,
+                                       Staged* slots)
+      : slots_(slots) {
+    const bool direct = from.unit_stride == sizeof(Unit) &&
+                        AlignedTo16(from.row_stride | from.row_bytes, from.base);
+    const int first_row = direct ? threadIdx.x / Staged::kRowChunks : threadIdx.x % Staged::kRows;
+    const int byte = direct ? threadIdx.x % Staged::kRowChunks * kChunkBytes : 0;
+    gather_stride_ = Kept(direct ? 0 : from.unit_stride);
+    rows_ = rows - first_row;
+    bytes_ = Kept<int>(from.row_bytes - Staged::Origin(byte));
+    place_ = Kept(SharedAddress(slots) + Staged::Place(first_row, byte));
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int row = direct_ ? DirectRow(i) : threadIdx.x % Staged::kRows;
-      rows_[i] = row < Staged::kRows && (direct_ || i == 0) ? row_at(row) : kNoRow;
+      const int row = first_row + i * kRowsAtOnce;
+      const uint64_t start =
+          uint64_t{row < rows ? row_at(row) : 0} * static_cast<uint32_t>(from.row_stride);
+      starts_[i] = Kept(from.base + start + Staged::Origin(byte));
     }
   }
 
-  __device__ __forceinline__ void Start(int stage, Staged& to) const {
-    if (!direct_) return Gather(stage, to);
-    const int byte = threadIdx.x % Staged::kRowChunks * kChunkBytes;
-    const int at = stage * Staged::kRowBytes + byte;
-    const bool inside = at < from_.row_bytes;
-    const uint8_t* first = from_.base + (inside ? at : 0);
-    const auto stride = static_cast<uint32_t>(from_.row_stride);
+  // With kWhole, all the staged rows exist.
+  template <bool kWhole = false>
+  __device__ __forceinline__ void Start(int stage, int slot) const {
+    const uint32_t at = stage * Staged::kRowBytes;
+    if (!kWhole && rows_ <= 0) return;
+    if (gather_stride_ != 0) {
+      return GatherStage<Staged, kThreads, Unit>(starts_[0] + at / sizeof(Unit) * gather_stride_,
+                                                 gather_stride_, bytes_ - at, slots_[slot]);
+    }
+    const uint32_t to = place_ + slot * sizeof(Staged);
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      if (rows_[i] == kNoRow) continue;
-      StartCopy(to.At(DirectRow(i), byte), first + uint64_t{rows_[i]} * stride,
-                inside ? kChunkBytes : 0);
+      if (!kWhole && i * kRowsAtOnce >= rows_) break;
+      const uint32_t offset = Staged::Place(i * kRowsAtOnce, 0);
+      const uint32_t twist = offset % Staged::kRowBytes;
+      StartCopy((to ^ twist) + (offset - twist), starts_[i] + at,
+                static_cast<int>(at) < bytes_ ? kChunkBytes : 0);
     }
   }
 
  private:
-  static constexpr uint32_t kNoRow = UINT32_MAX;
   static constexpr int kRowsAtOnce = kThreads / Staged::kRowChunks;
   static constexpr int kCopies = CeilDiv(Staged::kRows, kRowsAtOnce);
-  static_assert(kThreads % Staged::kRowChunks == 0 && kThreads % Staged::kRows == 0);
+  static_assert(kThreads % Staged::kRowChunks == 0 && kThreads >= Staged::kRows);
 
-  static __device__ __forceinline__ int DirectRow(int copy) {
-    return threadIdx.x / Staged::kRowChunks + copy * kRowsAtOnce;
-  }
-
-  __device__ __forceinline__ void Gather(int stage, Staged& to) const {
-    if (rows_[0] == kNoRow) return;
-    const uint8_t* row = from_.base + rows_[0] * from_.row_stride;
-#pragma unroll 1
-    for (int byte = threadIdx.x / Staged::kRows * kChunkBytes; byte < Staged::kRowBytes;
-         byte += kThreads / Staged::kRows * kChunkBytes) {
-      const int at = stage * Staged::kRowBytes + byte;
-      *reinterpret_cast<uint4*>(to.At(threadIdx.x % Staged::kRows, byte)) =
-          GatherChunk<Unit>(row + at / static_cast<int64_t>(sizeof(Unit)) * from_.unit_stride,
-                            from_.unit_stride, from_.row_bytes - at);
-    }
-  }
-
-  GlobalRows from_;
-  bool direct_;
-  uint32_t rows_[kCopies];
+  Staged* slots_;
+  int gather_stride_;  // between units, or 0 for chunks
+  // These four count from this thread's first chunk.
+  int rows_;
+  int bytes_;
+  uint32_t place_;
+  const uint8_t* starts_[kCopies];
 };
 
 template <int kBits>
@@ -152,59 +211,11 @@ __device__ __forceinline__ GlobalRows WeightRowsOf(const Matrices& matrices, int
   return {base, row_bytes, kUnit, row_bytes};
 }
 
-__device__ __forceinline__ GlobalRows InputRowsOf(const Operand& source) {
+__host__ __device__ __forceinline__ GlobalRows InputRowsOf(const Operand& source) {
   const bool split = source.dtype != DType::kBF16;
   const int row_bytes = (split ? source.PlanePitch() : source.width) * 2;
   return {static_cast<const uint8_t*>(split ? source.planes : source.values), row_bytes, 2,
           row_bytes};
 }
-
-// Rows of scales have no useful alignment, so a stage's scales pass through registers: Load starts
-// to read them, and Store comes after the stage before has been multiplied.
-template <class Shape>
-class ScaleCopier {
- public:
-  using Format = typename Shape::Format;
-  using Staged = uint32_t[Shape::kSteps][Format::kScaled ? Shape::kOutputs : 1];
-
-  __device__ __forceinline__ ScaleCopier(const ProjectStage& stage, const Tile& tile)
-      : matrices_(stage.matrices),
-        expert_(tile.expert),
-        output_(OutputAt<Shape::kOutputs>(stage, tile, threadIdx.x % Shape::kOutputs)) {}
-
-  __device__ __forceinline__ void Load(int stage) {
-    if constexpr (Format::kScaled) {
-#pragma unroll
-      for (int i = 0; i < kOwnSteps; ++i) {
-        const int step = stage * Shape::kSteps + FirstStep() + i;
-        const bool inside = output_ >= 0 && step * kStepInputs < matrices_.inputs;
-        stored_[i] =
-            inside ? Format::Scales(matrices_, expert_, output_)[step / Format::kScaleSteps] : 0;
-      }
-    }
-  }
-
-  __device__ __forceinline__ void Store(Staged& to) const {
-    if constexpr (Format::kScaled) {
-#pragma unroll
-      for (int i = 0; i < kOwnSteps; ++i) {
-        to[FirstStep() + i][threadIdx.x % Shape::kOutputs] = Format::ScalePair(stored_[i]);
-      }
-    }
-  }
-
- private:
-  static constexpr int kOwnSteps = CeilDiv(Shape::kSteps * Shape::kOutputs, Shape::kThreads);
-  static_assert(!Format::kScaled || Shape::kSteps * Shape::kOutputs % Shape::kThreads == 0);
-
-  static __device__ __forceinline__ int FirstStep() {
-    return threadIdx.x / Shape::kOutputs * kOwnSteps;
-  }
-
-  const Matrices& matrices_;
-  int expert_;
-  int output_;
-  uint32_t stored_[kOwnSteps];
-};
 
 }  // namespace moed::internal

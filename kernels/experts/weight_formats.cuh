@@ -1,13 +1,22 @@
-// Each weight format as a decoder into the BF16 pairs that tensor cores take. A step is 32 values
-// of a row. Of each eight, lane t of a quad takes values 2 t and 2 t + 1. A format has:
+// Each weight format as a decoder into the BF16 pairs that tensor cores take. In a step, each lane
+// of a quad has eight values of a row. A format has:
 //
 //   kBits                         of one stored value
 //   kTerms                        how many BF16 values add up to a weight
 //   kSumScale                     what the sums must be multiplied by
-//   Decode(row, step, scale, to)  fills to[kTerms]; row(byte) points into a 16-byte chunk
-//   kScaled                       whether it also has the following
-//   Scales(matrices, e, output)   a row's scales as they are stored, one for each kScaleSteps
+//   kScaled                       whether it has the next two
+//   Scales(matrices, e, output)   a row's scales as they are stored, one for each kScaleInputs
 //   ScalePair(stored)             a scale as Decode takes it
+//   kInRuns                       which of the last two it has
+//
+// Mostly a step is 32 values in a row, and of each eight, lane t takes values 2 t and 2 t + 1:
+//
+//   Decode(row, step, scale, to)  fills to[kTerms]; row(byte) points into a 16-byte chunk
+//
+// With 4 bits, picking values apart would be most of the work. So a lane takes a run, which is a
+// whole chunk and has one scale, and uses it up in kRunSteps steps:
+//
+//   Decode(word, scale)           the values in one word of the run
 #pragma once
 
 #include <cuda_bf16.h>
@@ -19,6 +28,8 @@ namespace moed::internal {
 
 constexpr int kStepInputs = 32;
 constexpr int kChunkBytes = 16;
+constexpr int kRunSteps = 4;
+constexpr int kRunInputs = 8 * kRunSteps;
 
 struct Pairs {
   uint32_t words[4];
@@ -58,6 +69,7 @@ struct UnscaledWeights {
   static constexpr int kTerms = kValueTerms;
   static constexpr float kSumScale = 1;
   static constexpr bool kScaled = false;
+  static constexpr bool kInRuns = false;
 };
 
 struct Bf16Weights : UnscaledWeights<16, 1> {
@@ -100,7 +112,15 @@ struct ScaledWeights {
   static constexpr int kTerms = 1;
   static constexpr float kSumScale = 0x1p32F;
   static constexpr bool kScaled = true;
+  static constexpr bool kInRuns = kBits == 4;
 };
+
+// Unlike __byte_perm, this can fill a byte with the sign of another.
+__device__ __forceinline__ uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t picked = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
+}
 
 // The shifted code is the value over 2^120. The scale and the scaled weight are rounded to BF16.
 struct Fp8Weights : ScaledWeights<8> {
@@ -109,7 +129,7 @@ struct Fp8Weights : ScaledWeights<8> {
     return static_cast<const uint32_t*>(matrices.scales) +
            matrices.Fp8ScaleRow(expert, output) * CeilDiv(matrices.inputs, kFp8Block);
   }
-  static constexpr int kScaleSteps = kFp8Block / kStepInputs;
+  static constexpr int kScaleInputs = kFp8Block;
 
   static __device__ __forceinline__ uint32_t ScalePair(uint32_t stored) {
     const float scale = __uint_as_float(stored) * (0x1p120F / kSumScale);
@@ -124,11 +144,8 @@ struct Fp8Weights : ScaledWeights<8> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint4 codes = *reinterpret_cast<const uint4*>(row((2 * step + i / 2) * kChunkBytes));
-      uint32_t wide = 0;
-      asm("prmt.b32 %0, %1, %2, %3;"
-          : "=r"(wide)
-          : "r"(i % 2 == 0 ? codes.x : codes.z), "r"(i % 2 == 0 ? codes.y : codes.w),
-            "r"(selector));
+      const uint32_t wide = i % 2 == 0 ? PickBytes(codes.x, codes.y, selector)
+                                       : PickBytes(codes.z, codes.w, selector);
       to[0].words[i] = MultiplyPairs(wide << 4 & 0x87F087F0, scale);
     }
   }
@@ -141,30 +158,22 @@ struct Mxfp4Weights : ScaledWeights<4> {
     return static_cast<const uint8_t*>(matrices.scales) +
            (int64_t{expert} * matrices.outputs + output) * (matrices.inputs / kMxfp4Block);
   }
-  static constexpr int kScaleSteps = kMxfp4Block / kStepInputs;
+  static constexpr int kScaleInputs = kMxfp4Block;
 
   static __device__ __forceinline__ uint32_t ScalePair(uint32_t stored) {
     constexpr uint32_t kExponentGain = 126 - 32;
     return min(stored + kExponentGain, 255U) * 0x00800080;
   }
 
-  static __device__ __forceinline__ uint32_t OwnByte(uint32_t word) {
-    return __byte_perm(word, 0, 0x4440 + QuadLane());
-  }
-
-  // The products put the two codes' magnitudes at bits 6 and 22, and their signs at 15 and 31.
-  static __device__ __forceinline__ uint32_t Unscaled(uint32_t byte) {
-    return (byte * 0x40040 & 0x01C001C0) | (byte * 0x1001000 & 0x80008000);
-  }
-
-  template <class Row>
-  static __device__ __forceinline__ void Decode(const Row& row, int step, uint32_t scale,
-                                                Pairs* to) {
-    const auto codes = BitCast<Pairs>(*reinterpret_cast<const uint4*>(row(step * kChunkBytes)));
+  // Each code is put at the top of a byte, and then goes the way of FP8's.
+  static __device__ __forceinline__ Pairs Decode(uint32_t word, uint32_t scale) {
+    Pairs pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      to[0].words[i] = MultiplyPairs(Unscaled(OwnByte(codes.words[i])), scale);
+      const uint32_t wide = PickBytes(word << 4, word, 0xC480 + i * 0x1111);
+      pairs.words[i] = MultiplyPairs(wide << 2 & 0x81C081C0, scale);
     }
+    return pairs;
   }
 };
 

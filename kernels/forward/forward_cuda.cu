@@ -55,7 +55,7 @@ __device__ __forceinline__ float SumAcrossLanes(float (&values)[kCount]) {
 }
 
 template <bool kAlignedBf16, int kExperts, int kTokens>
-__global__ void __launch_bounds__(kGateThreads)
+__global__ void __launch_bounds__(kGateThreads, 2)
     GateKernel(const __grid_constant__ ProjectStage stage, int expert_blocks) {
   constexpr int kSums = kExperts * kTokens;
   __shared__ float warp_sums[kGateThreads / kWarpSize][kSums];

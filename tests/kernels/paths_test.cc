@@ -302,10 +302,11 @@ TEST_P(PathsTest, ExpertsTakeEachOfHoppersKernels) {
       takes(DType::kBF16, kFew, "hopper::TransposedBf16Weights, 192, 1", {.transposed = true})));
   EXPECT_TRUE(Matches(takes(DType::kF8E4M3, kFew, "Fp8Weights, 32, 1")));
   EXPECT_TRUE(Matches(takes(DType::kF8E4M3, kSome, "Fp8Weights, 128, 1")));
-  EXPECT_TRUE(Matches(takes(DType::kU8, kFew, "Mxfp4Weights, 32, 1")));
-  EXPECT_TRUE(Matches(takes(DType::kU8, kSome, "Mxfp4Weights, 160, 1")));
-  // This one has a tolerance of its own, which ExpertsTest checks.
-  takes(DType::kF8E4M3, kMany, "hopper::Fp8WeightsAndInputs, 192, 1");
+  EXPECT_TRUE(Matches(takes(DType::kU8, {300, 8, 64, 160, 256}, "Mxfp4Weights, 96, 2")));
+  EXPECT_TRUE(Matches(takes(DType::kU8, {700, 8, 32, 160, 256}, "Mxfp4Weights, 160, 2")));
+  // These have a tolerance of their own, which ExpertsTest checks.
+  takes(DType::kF8E4M3, {300, 2, 32, 128, 256}, "hopper::Fp8WeightsAndInputs, 192, 1");
+  takes(DType::kF8E4M3, kMany, "hopper::Fp8WeightsAndInputs, 128, 2");
   for (const std::string& name : untaken)
     EXPECT_FALSE(name.starts_with("hopper::ProjectKernel")) << name;
 }

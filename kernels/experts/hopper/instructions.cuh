@@ -3,13 +3,9 @@
 
 #include <cuda.h>
 
-#include "moed/kernels/experts/weight_formats.cuh"
+#include "moed/kernels/experts/tile_loads.cuh"
 
 namespace moed::internal::hopper {
-
-__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // A phase ends when `arrivals` threads have arrived and the bytes that they announced have too.
 class Barrier {

@@ -78,13 +78,6 @@ __device__ __forceinline__ void StartWeights(const Call& call, const PairTile& t
   }
 }
 
-// Reads up to four of the `left` bytes at `from`, and fills the rest of the word with zeros.
-__device__ __forceinline__ void StartWordCopy(void* to, const uint8_t* from, int left) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(to)), "l"(from),
-               "r"(max(min(left, 4), 0))
-               : "memory");
-}
-
 // A stage takes four bytes of a row's scales in either format. MXFP4's need not be aligned, so the
 // first stage has the two words around them, and each later one the next word.
 template <class Shape>
@@ -94,14 +87,18 @@ class ScaleLoader {
 
   __device__ __forceinline__ ScaleLoader(const ProjectStage& stage, const PairTile& tile) {
     if constexpr (Format::kScaled) {
-      const int pair = tile.first_pair + threadIdx.x / 16 * 8 + threadIdx.x % 8;
-      const int output =
-          OutputOfPair(stage, min(pair, stage.matrices.outputs / 2 - 1), threadIdx.x / 8 % 2);
-      const auto* scales = Format::Scales(stage.matrices, tile.expert, output);
-      const int offset = reinterpret_cast<uintptr_t>(scales) % 4;
-      words_ = reinterpret_cast<const uint8_t*>(scales) - offset;
-      bytes_ = offset +
-               CeilDiv(stage.matrices.inputs, Format::kScaleSteps * kStepInputs) * sizeof(*scales);
+      const int own = threadIdx.x / 16 * 8 + threadIdx.x % 8;
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        const int pair = tile.first_pair + own * Shape::kSlabs + slab;
+        const int output =
+            OutputOfPair(stage, min(pair, stage.matrices.outputs / 2 - 1), threadIdx.x / 8 % 2);
+        const auto* scales = Format::Scales(stage.matrices, tile.expert, output);
+        const int offset = reinterpret_cast<uintptr_t>(scales) % 4;
+        words_[slab] = reinterpret_cast<const uint8_t*>(scales) - offset;
+        bytes_[slab] =
+            offset + CeilDiv(stage.matrices.inputs, Format::kScaleInputs) * sizeof(*scales);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kInputScales; ++i) {
@@ -117,13 +114,17 @@ class ScaleLoader {
     for (int word = 0; word < kWords; ++word) {
       if (word < kWords - 1 && number > 0) continue;
       const int at = 4 * (number + word);
-      StartWordCopy(to + 8 * threadIdx.x + 4 * word, words_ + at, bytes_ - at);
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        StartWordCopy(SharedAddress(to) + 8 * (slab * kLoaders + threadIdx.x) + 4 * word,
+                      words_[slab] + at, bytes_[slab] - at);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kInputScales; ++i) {
       if (!last || source_rows_[i] < 0) break;
       const float* from = stage.source_scales + source_rows_[i];
-      StartWordCopy(to + Shape::kWeightScaleBytes + 4 * (threadIdx.x + i * kLoaders),
+      StartWordCopy(SharedAddress(to) + Shape::kWeightScaleBytes + 4 * (threadIdx.x + i * kLoaders),
                     reinterpret_cast<const uint8_t*>(from), 4);
     }
   }
@@ -132,8 +133,8 @@ class ScaleLoader {
   static constexpr int kWords = Format::kScaled ? 8 / Format::kBits : 0;
   static constexpr int kInputScales = Shape::kFp8Inputs ? 2 : 0;
 
-  const uint8_t* words_ = nullptr;
-  int bytes_ = 0;
+  const uint8_t* words_[Shape::kSlabs] = {};
+  int bytes_[Shape::kSlabs] = {};
   int source_rows_[2];
 };
 
@@ -145,9 +146,6 @@ __device__ __forceinline__ void LoadTile(const Call& call, const PairTile& tile,
   constexpr int kRowsAtOnce = kLoaders / 8;
   constexpr int kCopies = Shape::kMostInputRows / kRowsAtOnce;
   const ProjectStage& stage = call.stage;
-  const GlobalRows source =
-      Shape::kFp8Inputs ? GlobalRows{.base = stage.source_codes, .row_bytes = stage.source.width}
-                        : InputRowsOf(stage.source);
   const int split = PlanesOf(stage) - 1;
   const int count = CeilDiv(stage.matrices.inputs, Shape::kInputs);
   const int first_row = threadIdx.x / 8;
@@ -159,8 +157,8 @@ __device__ __forceinline__ void LoadTile(const Call& call, const PairTile& tile,
     const int index = first_row + i * kRowsAtOnce;
     rows[i] = i < own_rows ? stage.SourceRow(tile.first_row + (index >> split)) : 0;
   }
-  const uint8_t* plane = source.base + (first_row & split) * source.row_bytes;
-  const uint32_t pitch = source.row_bytes << split;
+  const uint8_t* plane = call.inputs + (first_row & split) * call.input_row_bytes;
+  const uint32_t pitch = call.input_row_bytes << split;
   const ScaleLoader<Shape> scales(stage, tile);
 #pragma unroll 1
   for (int number = 0; number < count; ++number, cursor.Advance(call.stages)) {
@@ -173,12 +171,13 @@ __device__ __forceinline__ void LoadTile(const Call& call, const PairTile& tile,
 #pragma unroll
     for (int panel = 0; panel < Shape::kPanels; ++panel, to += call.panel_bytes) {
       const int at = (number * Shape::kPanels + panel) * kPanelRowBytes + byte;
-      const bool inside = at < source.row_bytes;
+      const bool inside = at < call.input_row_bytes;
       const uint8_t* from = plane + (inside ? at : 0);
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         if (i >= own_rows) break;
-        StartCopy(to + Swizzled<kPanelRowBytes>(first_row, byte) + i * kRowsAtOnce * kPanelRowBytes,
+        StartCopy(SharedAddress(to) + Swizzled<kPanelRowBytes>(first_row, byte) +
+                      i * kRowsAtOnce * kPanelRowBytes,
                   from + uint64_t{rows[i]} * pitch, inside ? kChunkBytes : 0);
       }
     }

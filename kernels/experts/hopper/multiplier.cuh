@@ -14,10 +14,10 @@ class TileMultiplier {
  public:
   __device__ __forceinline__ TileMultiplier(const Call& call, const PairTile& tile, Ring& ring,
                                             Sums<Shape>& sums)
-      : call_(call),
-        ring_(ring),
-        sums_(sums),
-        readers_{{call.stage, tile, 0}, {call.stage, tile, 1}} {}
+      : call_(call), ring_(ring), sums_(sums) {
+#pragma unroll
+    for (int i = 0; i < 2 * Shape::kSlabs; ++i) readers_[i] = {call.stage, tile, i / 2, i % 2};
+  }
 
   __device__ __forceinline__ void Run(const uint8_t* stages, Cursor& cursor) {
     ForEachSum([](float& sum) { Pin(sum = 0); });
@@ -31,7 +31,8 @@ class TileMultiplier {
       const uint8_t* scales = panels + Shape::kPanels * call_.panel_bytes;
       for (auto& reader : readers_) reader.LoadScales(scales, number == 0);
       if constexpr (Shape::kFp8Inputs) {
-        AddFp8(weights, panels);
+#pragma unroll
+        for (int slab = 0; slab < Shape::kSlabs; ++slab) AddFp8(slab, weights, panels);
         if (number == count - 1) ScaleByInputs(scales + Shape::kWeightScaleBytes);
       } else if constexpr (Shape::kAsStored) {
         AddStored(weights, panels);
@@ -88,8 +89,8 @@ class TileMultiplier {
   }
 
   // While one group of warps scales its sums, the other has the tensor cores.
-  __device__ __forceinline__ void AddFp8(const uint8_t* weights, const uint8_t* panel) {
-    const uint64_t rows = OwnRows(weights);
+  __device__ __forceinline__ void AddFp8(int slab, const uint8_t* weights, const uint8_t* panel) {
+    const uint64_t rows = OwnRows(weights) + slab * Shape::kSlabBytes / kChunkBytes;
     const uint64_t inputs = DescribeRows(panel);
     BeginMultiplies();
 #pragma unroll
@@ -101,7 +102,8 @@ class TileMultiplier {
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
       Pin(unscaled_[i]);
-      sums_[0][i] = fmaf(unscaled_[i], readers_[i / 2 % 2].Fp8Scale(), sums_[0][i]);
+      float& sum = sums_[slab][i];
+      Pin(sum = fmaf(unscaled_[i], readers_[2 * slab + i / 2 % 2].Fp8Scale(), sum));
     }
   }
 
@@ -110,29 +112,33 @@ class TileMultiplier {
     for (int n = 0; n < kRows / 8; ++n) {
       const float2 scales = reinterpret_cast<const float2*>(input_scales)[4 * n + QuadLane()];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums_[0][4 * n + i] *= i % 2 == 0 ? scales.x : scales.y;
+      for (int i = 0; i < 4 * Shape::kSlabs; ++i) {
+        sums_[i / 4][4 * n + i % 4] *= i % 2 == 0 ? scales.x : scales.y;
+      }
     }
   }
 
   // Decodes a part of the stage while the tensor cores multiply the part before.
   __device__ __forceinline__ void AddDecoded(const uint8_t* weights, const uint8_t* panels) {
-    constexpr int kPartSteps = Shape::kBlocksPerSm == 2 ? 1 : Shape::kSteps / 2;
+    constexpr int kPartSteps = Shape::kBlocksPerSm * Shape::kSlabs == 2 ? 1 : Shape::kSteps / 2;
 #pragma unroll
-    for (int part = 0; part < Shape::kSteps / kPartSteps; ++part) {
+    for (int part = 0; part < Shape::kSlabs * Shape::kSteps / kPartSteps; ++part) {
+      const int slab = part % Shape::kSlabs;
+      const int first_step = part / Shape::kSlabs * kPartSteps;
       Pairs decoded[kPartSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kPartSteps; ++i) {
         Pairs& pairs = decoded[i / 2][i % 2] =
-            readers_[i % 2].Decode(weights, part * kPartSteps + i / 2, table_);
+            readers_[2 * slab + i % 2].Decode(weights, first_step + i / 2);
         for (uint32_t& word : pairs.words) Pin(word);
       }
       BeginMultiplies();
-      const uint64_t inputs = DescribeRows(panels + part * kPartSteps / 2 * call_.panel_bytes);
+      const uint64_t inputs = DescribeRows(panels + first_step / 2 * call_.panel_bytes);
 #pragma unroll
       for (int i = 0; i < 2 * kPartSteps; ++i) {
-        const int chunk = (part * 2 * kPartSteps + i) * 2 % 8;
+        const int chunk = (2 * first_step + i) * 2 % 8;
         Multiply<kRows>::StartDecoded(decoded[i / 2][0], decoded[i / 2][1], i % 2 * 2,
-                                      inputs + chunk, sums_[0]);
+                                      inputs + chunk, sums_[slab]);
       }
       CommitMultiplies();
       AwaitMultiplies<1>();
@@ -143,9 +149,8 @@ class TileMultiplier {
   const Call& call_;
   Ring& ring_;
   Sums<Shape>& sums_;
-  WeightReader<Shape> readers_[2];
+  WeightReader<Shape> readers_[2 * Shape::kSlabs];
   float unscaled_[Shape::kFp8Inputs ? kRows / 2 : 1];
-  const PairTable<Shape> table_{ring_};
   int held_slot_ = -1;  // the stage that the tensor cores may still read
 };
 
@@ -154,7 +159,9 @@ class TileMultiplier {
 template <class Shape, int kRows = kRowUnit, class Work>
 __device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
   if constexpr (kRows < Shape::kMostInputRows) {
-    constexpr int kNext = kRows + (Shape::kAsStored || kRows < 32 ? kRowUnit : 2 * kRowUnit);
+    constexpr int kNext =
+        kRows +
+        (Shape::kAsStored || kRows < (Shape::kSlabs == 2 ? 64 : 32) ? kRowUnit : 2 * kRowUnit);
     if (input_rows > kRows) return WithCoveringSize<Shape, kNext>(input_rows, work);
   }
   work(std::integral_constant<int, kRows>());
@@ -162,7 +169,6 @@ __device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
 
 template <class Shape>
 __device__ __forceinline__ void MultiplyTiles(const Call& call, const uint8_t* stages, Ring& ring) {
-  PairTable<Shape>(ring).Fill();
   Cursor cursor;
   while (true) {
     ring.full[cursor.slot].Await(cursor.parity);

@@ -13,7 +13,7 @@ namespace moed::internal::hopper {
 constexpr int kNarrowWarps = 4;
 constexpr int kNarrowValues = kPerVector<__nv_bfloat16>;
 
-// Fills source_codes and source_scales, with a warp for each row. FP8 has 15 binades of normal
+// Fills source_copy and source_scales, with a warp for each row. FP8 has 15 binades of normal
 // values, so one scale serves a whole row, and the GEMM need not apply one for each block. Unlike
 // Quantize this lets an infinity into the scale, so that such a token's answer is not finite
 // either. The width is a multiple of kNarrowValues.
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
       codes[i] = __nv_cvt_float2_to_fp8x2({values[2 * i] * factor, values[2 * i + 1] * factor},
                                           __NV_SATFINITE, __NV_E4M3);
     }
-    *reinterpret_cast<uint2*>(stage.source_codes + row * width + at) = BitCast<uint2>(codes);
+    *reinterpret_cast<uint2*>(stage.source_copy + row * width + at) = BitCast<uint2>(codes);
   });
 }
 

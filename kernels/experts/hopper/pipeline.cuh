@@ -47,19 +47,20 @@ struct TileShape {
   static constexpr int kRowBytes = kInputs * Format::kBits / 8;
   static constexpr int kSlabBytes = 2 * kSlabPairs * kRowBytes;
   static constexpr int kWeightBytes = kSlabs * kSlabBytes;
-  static constexpr int kWeightScaleBytes = Format::kScaled ? 2 * kSlabPairs * 8 : 0;
+  static constexpr int kWeightScaleBytes = Format::kScaled ? 2 * kPairs * 8 : 0;
   static constexpr int kScaleBytes = kWeightScaleBytes + (kFp8Inputs ? 1024 : 0);
 
   // Few rows need few registers, and then a second block hides the first one's waits.
   static constexpr int kBlocksPerSm = kInputRows <= kFewInputRows ? 2 : 1;
-  static constexpr int kTableBytes = Format::kBits == 4 ? 256 * 4 * kWarpSize : 0;
   static constexpr int kRingOffset = (kBlocksPerSm == 2 ? 112 : 226) << 10;
-  static constexpr int kRingBytes = kRingOffset - kTableBytes;
 };
 
 struct Call {
   CUtensorMap slabs[2];
   ProjectStage stage;
+  // The input rows, with a row for each plane. For scaled weights they are the stage's scratch.
+  const uint8_t* inputs;
+  int input_row_bytes;
   Divisor group_rows;
   Divisor band_tiles;  // in a full band
   int column_tiles;

@@ -8,6 +8,7 @@
 #include "moed/kernels/experts/hopper/multiplier.cuh"
 #include "moed/kernels/experts/hopper/narrow_inputs.cuh"
 #include "moed/kernels/experts/hopper/project.h"
+#include "moed/kernels/experts/hopper/run_inputs.cuh"
 
 namespace moed::internal {
 namespace hopper {
@@ -113,21 +114,39 @@ bool TryProject(const ProjectStage& stage, CudaQueue& queue) {
   const int64_t most_tiles = MostGroups(stage, group_rows) * column_tiles;
   const int panel_bytes = input_rows * kPanelRowBytes;
   const int stage_bytes = Shape::kWeightBytes + Shape::kPanels * panel_bytes + Shape::kScaleBytes;
+  GlobalRows inputs = InputRowsOf(stage.source);
+  if constexpr (Shape::kFp8Inputs || Shape::Format::kInRuns) {
+    inputs = {.base = stage.source_copy,
+              .row_bytes = Shape::kFp8Inputs ? stage.source.width : stage.source.CopyRowBytes()};
+  }
+  if (!AlignedTo16(0, inputs.base)) return false;
   Call call{.stage = stage,
+            .inputs = inputs.base,
+            .input_row_bytes = inputs.row_bytes,
             .group_rows = Divisor(group_rows),
             .band_tiles = Divisor(kBandGroups * column_tiles),
             .column_tiles = column_tiles,
             .panel_bytes = panel_bytes,
             .stage_bytes = stage_bytes,
-            .stages = std::min(Shape::kRingBytes / stage_bytes, kMostStages)};
+            .stages = std::min(Shape::kRingOffset / stage_bytes, kMostStages)};
   if (most_tiles > INT32_MAX / 2) return false;
   for (int slab = 0; slab < Shape::kSlabs; ++slab) {
     if (!MapSlab<Shape>(matrices, slab, call.slabs[slab])) return false;
   }
-  if constexpr (Shape::kFp8Inputs) NarrowInputs(stage, queue);
+  if constexpr (Shape::kFp8Inputs) {
+    NarrowInputs(stage, queue);
+  } else if constexpr (Shape::Format::kInRuns) {
+    CopyInputsInRuns(stage, queue);
+  }
   const int64_t blocks = std::min<int64_t>(most_tiles, Shape::kBlocksPerSm * Multiprocessors());
   Launch(queue, ProjectKernel<Shape>, {blocks, kThreads, Shape::kRingOffset + sizeof(Ring)}, call);
   return true;
+}
+
+// Large batches are bound by the L2 cache and by the cost of a stage, and two slabs halve both.
+bool WantsTwoSlabs(const ProjectStage& stage, int least_rows) {
+  return stage.matrices.outputs % 32 == 0 &&
+         std::min(MeanInputRows(stage), FillingInputRows(stage, 2 * kSlabPairs)) >= least_rows;
 }
 
 template <class Format, int kMostInputRows>
@@ -139,10 +158,28 @@ bool TryOneSlab(const ProjectStage& stage, CudaQueue& queue) {
   return TryProject<TileShape<Format, kMostInputRows>>(stage, queue);
 }
 
-// Large batches are bound by the L2 cache, and two slabs halve the reads of the inputs.
-bool WantsTwoSlabs(const ProjectStage& stage) {
-  return stage.matrices.outputs % 32 == 0 &&
-         std::min(MeanInputRows(stage), FillingInputRows(stage, 2 * kSlabPairs)) >= 48;
+bool TryBf16(const ProjectStage& stage, CudaQueue& queue) {
+  if (stage.matrices.transposed)
+    return TryProject<TileShape<TransposedBf16Weights, 192>>(stage, queue);
+  if (WantsTwoSlabs(stage, 48)) return TryProject<TileShape<Bf16Weights, 192, 2>>(stage, queue);
+  return TryOneSlab<Bf16Weights, 192>(stage, queue);
+}
+
+bool TryFp8(const ProjectStage& stage, CudaQueue& queue) {
+  if (stage.source_scales == nullptr) return TryOneSlab<Fp8Weights, 128>(stage, queue);
+  // Long rows gain nothing from two slabs, which leave registers for fewer input rows.
+  if (stage.matrices.inputs <= 4096 && WantsTwoSlabs(stage, 24)) {
+    return TryProject<TileShape<Fp8WeightsAndInputs, 128, 2>>(stage, queue);
+  }
+  return TryProject<TileShape<Fp8WeightsAndInputs, 192>>(stage, queue);
+}
+
+// With few rows, decoding is most of the work, and the general kernel spends less beside it.
+bool TryMxfp4(const ProjectStage& stage, CudaQueue& queue) {
+  if (stage.source_copy == nullptr || !WantsTwoSlabs(stage, 16)) return false;
+  // The larger shape leaves too few registers to decode while it multiplies, as ptxas notes.
+  return MeanInputRows(stage) < 72 ? TryProject<TileShape<Mxfp4Weights, 96, 2>>(stage, queue)
+                                   : TryProject<TileShape<Mxfp4Weights, 160, 2>>(stage, queue);
 }
 
 #ifdef MOED_WITH_SM90A
@@ -152,20 +189,13 @@ constexpr bool kCompiled = false;
 #endif
 
 bool TryAnyFormat(const ProjectStage& stage, CudaQueue& queue) {
-  const Matrices& matrices = stage.matrices;
-  if (stage.source_codes != nullptr)
-    return TryProject<TileShape<Fp8WeightsAndInputs, 192>>(stage, queue);
-  if (stage.source.dtype == DType::kBF16 && !AlignedTo16(0, stage.source.values)) return false;
-  switch (matrices.dtype) {
+  switch (stage.matrices.dtype) {
     case DType::kBF16:
-      if (matrices.transposed)
-        return TryProject<TileShape<TransposedBf16Weights, 192>>(stage, queue);
-      if (WantsTwoSlabs(stage)) return TryProject<TileShape<Bf16Weights, 192, 2>>(stage, queue);
-      return TryOneSlab<Bf16Weights, 192>(stage, queue);
+      return TryBf16(stage, queue);
     case DType::kF8E4M3:
-      return TryOneSlab<Fp8Weights, 128>(stage, queue);
+      return TryFp8(stage, queue);
     case DType::kU8:
-      return TryOneSlab<Mxfp4Weights, 160>(stage, queue);
+      return TryMxfp4(stage, queue);
     default:
       return false;
   }
