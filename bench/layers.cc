@@ -4,6 +4,7 @@
 #include <set>
 
 #include "moed/bench/seeded.h"
+#include "moed/kernels/experts/expert_nodes.h"
 
 namespace moed::bench {
 namespace {
@@ -89,6 +90,9 @@ void LayerStopwatch::Load(const LayerShape& shape) {
   ExpertWeights::Visit(first_copy_, [&](auto, Tensor& tensor, Role) {
     tensor.data = std::exchange(next, next + RoundUp(tensor.bytes(), 256));
   });
+  if (rig_.context().device == DeviceKind::kCpu) {
+    for (int copy = 0; copy < copies_; ++copy) internal::SpreadOverNodes(Copy(copy));
+  }
   FillStack(rig_, first_copy_.gate_up);
   FillStack(rig_, first_copy_.down);
   for (int copy = 1; copy < copies_; ++copy) {

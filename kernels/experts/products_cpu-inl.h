@@ -8,6 +8,7 @@
 #endif
 
 #include "moed/kernels/core/cpu/scratch.h"
+#include "moed/kernels/experts/integer_products_cpu-inl.h"
 #include "moed/kernels/experts/weight_rows_cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,7 +25,7 @@ struct Products {
   int expert;
   int first_output;
   int outputs;
-  // F32 rows in the order of the format's Decode, with zeros up to a whole pair of vectors.
+  // Rows as the Multiplier's `prepare` leaves them.
   const float* tokens;
   int64_t token_pitch;
   int token_count;
@@ -33,41 +34,31 @@ struct Products {
   int64_t sum_pitch;
 };
 
-struct WeightRow {
-  const std::byte* values;
-  const void* scales;
-};
-
 // `ahead` is how many bytes past each load to prefetch.
 template <class Format, int kOutputs, int kTokens>
 HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead,
                                 const float* tokens, int64_t token_pitch, float* to,
                                 int64_t sum_pitch) {
-  constexpr int kStepValues = Format::kPairs * kPairValues;
-  constexpr int kStepBytes = kStepValues * Format::kBits / 8;
+  constexpr int kStepBytes = kPairValues * Format::kBits / 8;
   Floats sums[kOutputs][kTokens];
   for (auto& of_row : sums) {
     for (Floats& sum : of_row) sum = hn::Zero(kFloats);
   }
-  decltype(Format::Decode(nullptr, nullptr, 0)) weights[kOutputs];
+  Pair weights[kOutputs];
   const auto add_step = [&](int input) HWY_ATTR {
-#pragma GCC unroll 2
-    for (int pair = 0; pair < Format::kPairs; ++pair, input += kPairValues) {
 #pragma GCC unroll 4
-      for (int t = 0; t < kTokens; ++t) {
-        const Floats even = hn::Load(kFloats, tokens + t * token_pitch + input);
-        const Floats odd = hn::Load(kFloats, tokens + t * token_pitch + input + kLanes);
+    for (int t = 0; t < kTokens; ++t) {
+      const Floats even = hn::Load(kFloats, tokens + t * token_pitch + input);
+      const Floats odd = hn::Load(kFloats, tokens + t * token_pitch + input + kLanes);
 #pragma GCC unroll 4
-        for (int r = 0; r < kOutputs; ++r) {
-          const Pair own = PairOf(weights[r], pair);
-          sums[r][t] = hn::MulAdd(own.odd, odd, hn::MulAdd(own.even, even, sums[r][t]));
-        }
+      for (int r = 0; r < kOutputs; ++r) {
+        sums[r][t] = hn::MulAdd(weights[r].odd, odd, hn::MulAdd(weights[r].even, even, sums[r][t]));
       }
     }
   };
   int input = 0;
   int64_t at = 0;
-  for (; input + kStepValues <= inputs; input += kStepValues, at += kStepBytes) {
+  for (; input + kPairValues <= inputs; input += kPairValues, at += kStepBytes) {
 #pragma GCC unroll 4
     for (int r = 0; r < kOutputs; ++r) {
       for (int line = 0; line < kStepBytes; line += kCacheLine) {
@@ -95,11 +86,20 @@ HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead
   }
 }
 
+template <class Format, int kOutputs, int kTokens>
+constexpr auto BlockOf() {
+  if constexpr (requires { Format::Prepare; }) {
+    return &Format::template Multiply<kOutputs, kTokens>;
+  } else {
+    return &MultiplyBlock<Format, kOutputs, kTokens>;
+  }
+}
+
 // For matrices [E, out, in]. A block's weights come from memory for the first tokens, while the
 // next block's are prefetched, and from the cache for the others.
 template <class Format, int kOutputs, int... kTokens>
 void MultiplyBlocks(const Products& job) {
-  static constexpr std::array kBlocks = {MultiplyBlock<Format, kOutputs, kTokens>...};
+  static constexpr std::array kBlocks = {BlockOf<Format, kOutputs, kTokens>()...};
   const Matrices& matrices = job.matrices;
   const int64_t row_bytes = int64_t{matrices.inputs} * Format::kBits / 8;
   const auto* values = static_cast<const std::byte*>(matrices.values) +
@@ -161,22 +161,51 @@ void MultiplyColumns(const Products& job) {
   for (; input < job.matrices.inputs; ++input) AddInputs<kType, 1>(job, input);
 }
 
+// The longest step of any format.
+constexpr int kTokenPadding = 8 * kLanes;
+
 struct Multiplier {
   void (*multiply)(const Products&);
-  int unzips;
+  // Optional. Rearranges an F32 token, which has zeros up to a multiple of kTokenPadding.
+  void (*prepare)(float* token, int width) = nullptr;
 };
 
+inline void UnzipToken(float* token, int width) {
+  for (int i = 0; i < width; i += kPairValues) {
+    const auto [even, odd] =
+        Unzip(hn::Load(kFloats, token + i), hn::Load(kFloats, token + i + kLanes));
+    hn::Store(even, kFloats, token + i);
+    hn::Store(odd, kFloats, token + i + kLanes);
+  }
+}
+
 template <class Format>
-constexpr Multiplier kRowMultiplier{MultiplyRows<Format>, Format::kUnzips};
+constexpr Multiplier kRowMultiplier{MultiplyRows<Format>, Format::kUnzipped ? UnzipToken : nullptr};
 
 template <DType kType>
 Multiplier FloatMultiplier(bool transposed) {
-  return transposed ? Multiplier{MultiplyColumns<kType>, 0} : kRowMultiplier<FloatFormat<kType>>;
+  return transposed ? Multiplier{MultiplyColumns<kType>} : kRowMultiplier<FloatFormat<kType>>;
 }
 
-inline Multiplier MultiplierOf(const Matrices& matrices) {
+template <class Format>
+constexpr Multiplier kIntegerMultiplier{MultiplyRows<Format>, Format::Prepare};
+
+inline Multiplier Mxfp4Multiplier([[maybe_unused]] const Operand& source) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  if (source.dtype != DType::kBF16) return kIntegerMultiplier<IntegerMxfp4<2>>;
+#if HWY_TARGET == HWY_AVX3
+  if (__builtin_cpu_supports("avx512vnni")) return kIntegerMultiplier<IntegerMxfp4<1, true>>;
+#endif
+  return kIntegerMultiplier<IntegerMxfp4<1>>;
+#else
+  return kRowMultiplier<Mxfp4Format>;
+#endif
+}
+
+inline Multiplier MultiplierOf(const ProjectStage& stage) {
+  const Matrices& matrices = stage.matrices;
   if (matrices.dtype == DType::kF8E4M3) return kRowMultiplier<Fp8Format>;
-  if (matrices.dtype == DType::kU8) return kRowMultiplier<Mxfp4Format>;
+  if (matrices.dtype == DType::kU8) return Mxfp4Multiplier(stage.source);
   return MOED_FOR_FLOAT_TYPE(matrices.dtype, FloatMultiplier, matrices.transposed);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "moed/kernels/core/cpu/nodes.h"
 #include "moed/kernels/core/cpu/parallel.h"
 #include "moed/kernels/core/cpu/targets.h"
 #include "moed/kernels/experts/activation.h"
@@ -17,19 +18,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 namespace {
-
-void LoadToken(const Operand& source, int64_t row, int unzips, float* to) {
-  const int padded = RoundUp(source.width, kPairValues);
-  Widen(source.dtype, source.values, row * source.width, source.width, to);
-  std::fill(to + source.width, to + padded, 0.0F);
-  if (unzips == 0) return;
-  for (int i = 0; i < padded; i += kPairValues) {
-    Pair pair{hn::Load(kFloats, to + i), hn::Load(kFloats, to + i + kLanes)};
-    for (int done = 0; done < unzips; ++done) pair = Unzip(pair.even, pair.odd);
-    hn::Store(pair.even, kFloats, to + i);
-    hn::Store(pair.odd, kFloats, to + i + kLanes);
-  }
-}
 
 // A NaN stays one.
 Floats Capped(Floats values, Floats limit) {
@@ -96,9 +84,12 @@ void StoreColumns(const ProjectStage& stage, const RowGroup& group, const Column
   StoreColumnsAs<DType::kF32>(stage, group, sums);
 }
 
-bool UsesAmx([[maybe_unused]] const Matrices& matrices) {
+bool UsesAmx([[maybe_unused]] const ProjectStage& stage) {
 #if HWY_TARGET == HWY_AVX3
-  return amx::HasFormat(matrices) && amx::Usable();
+  // AMX needs MXFP4 decoded first, which takes longer than a few tokens' integer products.
+  const bool integers =
+      stage.matrices.dtype == DType::kU8 && stage.source.dtype == DType::kBF16 && !stage.large;
+  return !integers && amx::HasFormat(stage.matrices) && amx::Usable();
 #else
   return false;
 #endif
@@ -106,18 +97,23 @@ bool UsesAmx([[maybe_unused]] const Matrices& matrices) {
 
 void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin, int end) {
 #if HWY_TARGET == HWY_AVX3
-  if (UsesAmx(stage.matrices)) {
+  if (UsesAmx(stage)) {
     return amx::ProjectColumns(stage, group, begin, end,
                                [&](const ColumnSums& sums) { StoreColumns(stage, group, sums); });
   }
 #endif
-  const Multiplier multiplier = MultiplierOf(stage.matrices);
+  const Multiplier multiplier = MultiplierOf(stage);
+  const Operand& source = stage.source;
+  const int padded = RoundUp(source.width, kTokenPadding);
   // The extra line keeps the tokens from sharing the same sets of the cache.
-  const int64_t pitch = RoundUp(stage.source.width, kPairValues) + kCacheLine / sizeof(float);
+  const int64_t pitch = padded + kCacheLine / sizeof(float);
   const Scratch<float> tokens(group.rows * pitch);
   for (int i = 0; i < group.rows; ++i) {
-    LoadToken(stage.source, stage.SourceRow(group.first_row + i), multiplier.unzips,
-              &tokens[i * pitch]);
+    float* token = &tokens[i * pitch];
+    const int64_t row = stage.SourceRow(group.first_row + i);
+    Widen(source.dtype, source.values, row * source.width, source.width, token);
+    std::fill(token + source.width, token + padded, 0.0F);
+    if (multiplier.prepare != nullptr) multiplier.prepare(token, source.width);
   }
   const Scratch<float> sums(group.rows * ColumnSums::kPitch);
   for (int first = begin; first < end; first += ColumnSums::kMostColumns) {
@@ -151,6 +147,7 @@ std::vector<RowGroup> GroupLoneRows(const ProjectStage& stage) {
     stage.StoreLoneRow(slot);
     if (const int expert = stage.LoneExpert(slot); expert >= 0) groups.push_back({expert, slot, 1});
   }
+  std::ranges::sort(groups, {}, &RowGroup::expert);
   return groups;
 }
 
@@ -172,13 +169,25 @@ std::vector<RowGroup> GroupRows(const ProjectStage& stage, bool amx) {
   return groups;
 }
 
+// Where the pieces of each node's experts end. SpreadOverNodes puts their weights on that node.
+std::vector<int64_t> NodeEnds(const std::vector<RowGroup>& groups, int experts, int pieces) {
+  const Nodes& nodes = Nodes::Usable();
+  std::vector<int64_t> ends;
+  for (int node = 1; nodes.count() > 1 && node <= nodes.count(); ++node) {
+    const auto end =
+        std::ranges::lower_bound(groups, nodes.FirstOf(node, experts), {}, &RowGroup::expert);
+    ends.push_back((end - groups.begin()) * pieces);
+  }
+  return ends;
+}
+
 }  // namespace
 
 HWY_EXPORT(ProjectColumns);
 HWY_EXPORT(UsesAmx);
 
 void RunOnCpu(const ProjectStage& stage, ThreadPool* threads) {
-  const bool amx = HWY_DYNAMIC_DISPATCH(UsesAmx)(stage.matrices);
+  const bool amx = HWY_DYNAMIC_DISPATCH(UsesAmx)(stage);
   const std::vector<RowGroup> groups =
       stage.lone.ids ? GroupLoneRows(stage) : GroupRows(stage, amx);
   if (groups.empty()) return;
@@ -194,7 +203,7 @@ void RunOnCpu(const ProjectStage& stage, ThreadPool* threads) {
   const int64_t rows = stage.lone.ids ? count : stage.FirstRow(stage.matrices.experts);
   const int64_t weights = int64_t{stage.matrices.inputs} * stage.matrices.outputs / pieces;
   const int64_t cost = weights * (2 + rows / count / (amx ? 32 : 2));
-  ParallelFor(threads, count * pieces, cost, [&](int begin, int end) {
+  const auto project = [&](int begin, int end) {
     while (begin < end) {
       const int first = begin % pieces;
       const int taken = std::min(end - begin, pieces - first);
@@ -203,7 +212,9 @@ void RunOnCpu(const ProjectStage& stage, ThreadPool* threads) {
        std::min((first + taken) * piece_columns, width));
       begin += taken;
     }
-  });
+  };
+  ParallelFor(threads, count * pieces, cost, project,
+              NodeEnds(groups, stage.matrices.experts, pieces));
 }
 
 }  // namespace moed::internal

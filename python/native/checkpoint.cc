@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "moed/kernels/experts/expert_nodes.h"
 #include "moed/models/checkpoint.h"
 #include "moed/python/native/devices.h"
 #include "moed/python/native/options.h"
@@ -47,6 +48,7 @@ absl::Status ReadLayer(const Checkpoint& checkpoint, int index, const HostBytes&
     return absl::InvalidArgumentError(
         absl::StrCat("block: has ", block.size(), " bytes; expected ", layer->bytes));
   }
+  internal::SpreadOverNodes(layer->WeightsAt(block.data()).experts);
   LayerSink sink;
   sink.write = [&](size_t /*position*/, size_t offset, std::span<const std::byte> bytes) {
     std::memcpy(block.data() + offset, bytes.data(), bytes.size());

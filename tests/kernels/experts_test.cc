@@ -25,11 +25,13 @@ double RelativeError(const HostTensor& got, const HostTensor& want) {
   return std::sqrt(error / size);
 }
 
-// Whether a GPU may round the call's inputs to FP8.
-bool MayQuantize(const Case<Experts>& call) {
+// Whether the call is large, and may round its inputs otherwise than a small one: to FP8 on a GPU,
+// and not to integers with AMX.
+bool RoundsOtherwise(const Case<Experts>& call, DeviceKind device) {
   const Experts::Inputs inputs = call.inputs();
   return inputs.x.dtype == DType::kBF16 && inputs.x.shape[0] > Experts::kMaxInvariantTokens &&
-         inputs.experts.down.values.dtype == DType::kF8E4M3;
+         inputs.experts.down.values.dtype ==
+             (device == DeviceKind::kCpu ? DType::kU8 : DType::kF8E4M3);
 }
 
 // One expert of one value: g = gate * x, u = up * x, and the answer is the activation's.
@@ -83,7 +85,8 @@ TEST_P(ExpertsTest, IsWithinItsToleranceWhereBlocksDoNotDivideTheInnerWidth) {
       }
       const HostTensor got = Get(call)["x"];
       call.options.x_dtype = DType::kF32;
-      EXPECT_LT(RelativeError(got, reference::Compute(call.options, call.inputs())["x"]), 1e-2)
+      EXPECT_LT(RelativeError(got, reference::Compute(call.options, call.inputs())["x"]),
+                format == DType::kU8 ? 2e-2 : 1e-2)
           << NameOf(format) << " " << inner;
     }
   }
@@ -113,7 +116,7 @@ TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
       const int tokens = dtype == DType::kBF16 ? 1100 : 550;
       Case<Experts> call =
           MakeExperts(random, format, dtype, {tokens, 8, 64, 160, 96}, {}, Load::kSkewed);
-      if (MayQuantize(call)) KeepTokens(call.in, 0, Experts::kMaxInvariantTokens);
+      if (RoundsOtherwise(call, GetParam())) KeepTokens(call.in, 0, Experts::kMaxInvariantTokens);
       HostTensor earlier = Get(call)["x"];
       for (const int fewer : {tokens / 5, tokens / 10, tokens / 20, 1}) {
         KeepTokens(call.in, 1, fewer);
@@ -130,7 +133,7 @@ TEST_P(ExpertsTest, ATokenDoesNotDependOnItsBatch) {
 TEST_P(ExpertsTest, TheBitsDoNotDependOnWhereTheTensorsLie) {
   ForRounds(100, [&](Random& random) {
     Case<Experts> call = RandomExpertsCall(random);
-    if (MayQuantize(call)) KeepTokens(call.in, 0, Experts::kMaxInvariantTokens);
+    if (RoundsOtherwise(call, GetParam())) KeepTokens(call.in, 0, Experts::kMaxInvariantTokens);
     return reference::Compare(Get(call).out,
                               Get(call, {.misaligned = true, .seed = random.Bits()}).out);
   });
@@ -154,7 +157,7 @@ TEST_P(ExpertsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
         call.in["gate_up_bias"] = random.Normal(DType::kBF16, {12, int64_t{2} * inner});
       }
       const HostTensor whole = Get(call)["x"];
-      const bool exact = !MayQuantize(call);
+      const bool exact = !RoundsOtherwise(call, GetParam());
       const auto same = [&](const HostTensor& a, const HostTensor& b) {
         return exact ? a == b : RelativeError(a, b) < 7e-2;
       };
@@ -163,6 +166,26 @@ TEST_P(ExpertsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
       EXPECT_TRUE(Matches(call));
       EXPECT_TRUE(same(whole.Rows(tokens - 9, 9), Get(call)["x"]));
     }
+  }
+}
+
+// A CPU may round each 32 inputs to integers, which large values among small ones make coarse.
+TEST_P(ExpertsTest, Mxfp4IsWithinItsToleranceForEachToken) {
+  Random random(11);
+  constexpr int kTokens = 12;
+  constexpr int kHidden = 1056;
+  Case<Experts> call = MakeExperts(random, DType::kU8, DType::kF32, {kTokens, 2, 3, kHidden, 544});
+  HostTensor narrow(DType::kBF16, {kTokens, kHidden});
+  for (int64_t i = 0; i < narrow.size(); ++i) {
+    narrow.Set(i, call.in["x"][i] * (i % 500 == 7 ? 8 : 1));
+    call.in["x"].Set(i, narrow[i]);
+  }
+  EXPECT_TRUE(Matches(call));
+  const HostTensor want = Get(call)["x"];
+  call.in["x"] = narrow;
+  const HostTensor got = Get(call)["x"];
+  for (int token = 0; token < kTokens; ++token) {
+    EXPECT_LT(RelativeError(got.Rows(token, 1), want.Rows(token, 1)), 2e-2) << token;
   }
 }
 

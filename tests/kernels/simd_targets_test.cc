@@ -28,7 +28,7 @@ TEST_P(SimdTargetsTest, EachMatches) {
   }
 }
 
-// Some targets look up a block's weights in a table for its scale.
+// AMX looks up a block's weights in a table for its scale, and others build it from its bits.
 TEST_P(SimdTargetsTest, EachMxfp4ScaleIsAnExactPowerOfTwo) {
   constexpr int kOutputs = 192;
   constexpr int kFirstScale = 32;  // which keeps every sum a normal number

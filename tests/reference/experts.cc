@@ -126,6 +126,8 @@ class LayerSums {
     // Such a call may round the inputs of both GEMMs to FP8, with its three bits of mantissa.
     const bool quantized = x_.dtype == DType::kBF16 && x_.shape[0] > Experts::kMaxInvariantTokens &&
                            weights.down.values.dtype == DType::kF8E4M3;
+    // A CPU may round them to 8-bit integers, with a scale for each 32.
+    const bool integers = weights.down.values.dtype == DType::kU8;
     Doubles inner(down.inputs);
     Doubles sizes(down.inputs);
     for (const auto& [token, weight] : uses) {
@@ -137,12 +139,17 @@ class LayerSums {
         inner[i] = Activated(options, g, u);
         sizes[i] = (1 + std::abs(g)) * (1 + std::abs(u));
       }
+      const Doubles largest(
+          down.inputs,
+          std::abs(std::ranges::max(inner, {}, [](double value) { return std::abs(value); })));
       const double factor = options.weigh_input ? 1 : weight;
       for (int64_t h = 0; h < width_; ++h) {
         const double y = down.Dot(h, inner);
         const double summed = std::abs(factor) * (std::abs(y) + down.Spread(h, sizes));
         const double rounded = std::abs(factor) * (std::abs(y) + 3 * down.Spread(h, inner));
-        Add(token, h, factor * y, quantized ? 16 * (rounded + summed) : rounded, summed);
+        double coarse = quantized ? 16 * (rounded + summed) : rounded;
+        if (integers) coarse = 3 * (rounded + summed + std::abs(factor) * down.Spread(h, largest));
+        Add(token, h, factor * y, coarse, summed);
       }
     }
   }

@@ -6,6 +6,8 @@
 #include <xmmintrin.h>
 #endif
 
+#include "moed/kernels/core/cpu/nodes.h"
+
 namespace moed::internal {
 namespace {
 
@@ -43,7 +45,7 @@ int64_t TasksFor(const ThreadPool* threads, int64_t cost) {
 }
 
 void ParallelFor(ThreadPool* threads, int items, int64_t cost_per_item,
-                 absl::FunctionRef<void(int begin, int end)> work) {
+                 absl::FunctionRef<void(int begin, int end)> work, std::vector<int64_t> node_ends) {
   if (items <= 0) return;
   const int64_t cost = items * cost_per_item;
   const int64_t least_tasks = threads == nullptr ? 1 : cost / kMaxTaskCost;
@@ -54,8 +56,12 @@ void ParallelFor(ThreadPool* threads, int items, int64_t cost_per_item,
   };
   if (tasks == 1) {
     run_task(0);
-  } else {
+  } else if (node_ends.empty()) {
     threads->Run(tasks, run_task);
+  } else {
+    for (int64_t& end : node_ends) end = end * tasks / items;
+    NodeTasks by_node(node_ends);
+    threads->Run(tasks, [&](int64_t) { run_task(by_node.Take(Nodes::Usable().Current())); });
   }
 }
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "moed/kernels/core/status_macros.h"
 #include "moed/kernels/core/thread_pool.h"
+#include "moed/kernels/experts/expert_nodes.h"
 #include "moed/server/runtime/layers/fit.h"
 #include "moed/server/runtime/memory/uploader.h"
 
@@ -94,6 +95,10 @@ absl::Status ServedModel::Load(Runtime& runtime, const Progress& progress) {
   for (Layer& layer : layers_) {
     blocks.push_back(std::exchange(next, next + ResidentBytes(layer.stored)));
     layer.weights = layer.stored.WeightsAt(blocks.back());
+    if (runtime.device().shares_host_memory) {
+      MOED_RETURN_IF_ERROR(progress(0, residents_.bytes));
+      internal::SpreadOverNodes(layer.weights.experts);
+    }
     runtime.load_counters().AddLayer(layer.load_counter, layer.stored.num_experts,
                                      layer.stored.part.experts);
   }
