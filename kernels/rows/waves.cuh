@@ -65,7 +65,9 @@ inline int ScatterBlocksPerSm(const RowMap& map, int64_t row_bytes) {
   const int64_t rows = std::min<int64_t>(map.rows, int64_t{map.tokens} * map.slots_per_token);
   if (map.sparse || map.slots_per_token > kWarpSize || rows * row_bytes < kLongBytes) return 0;
   const int rows_per_token = rows / map.tokens;
-  return rows_per_token < 4 ? 0 : std::max(24 / rows_per_token, 3);
+  // The H200's wider memory bus takes a third more.
+  const int rows_at_once = DeviceAttribute(cudaDevAttrGlobalMemoryBusWidth) > 5120 ? 32 : 24;
+  return rows_per_token < 4 ? 0 : std::max(rows_at_once / rows_per_token, 3);
 }
 
 }  // namespace moed::internal

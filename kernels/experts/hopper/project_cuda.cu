@@ -161,6 +161,8 @@ bool TryOneSlab(const ProjectStage& stage, CudaQueue& queue) {
 bool TryBf16(const ProjectStage& stage, CudaQueue& queue) {
   if (stage.matrices.transposed)
     return TryProject<TileShape<TransposedBf16Weights, 192>>(stage, queue);
+  // For one token, the general kernel's smaller tiles spread the reads over the SMs more evenly.
+  if (stage.lone.ids) return false;
   if (WantsTwoSlabs(stage, 48)) return TryProject<TileShape<Bf16Weights, 192, 2>>(stage, queue);
   return TryOneSlab<Bf16Weights, 192>(stage, queue);
 }
