@@ -24,8 +24,6 @@ from moed.client._servers import CallOptions
 
 # How long an answer that nobody asks about is left for a caller that has been reading its own.
 _GRACE_SECONDS = 0.05
-# In the queue of requests, this only wakes gRPC's thread.
-_SOON = b"soon"
 
 # Takes a serialized answer and its server's address, and gives the call's result or a future of it.
 Decode = Callable[[bytes, str], Any]
@@ -40,9 +38,7 @@ def _once_connected(
     except (grpc.RpcError, ValueError):  # the second is for a channel that has been closed
         return
     sent.set()
-    while (request := requests.get()) is not None:
-        if request is not _SOON:
-            yield request
+    yield from iter(requests.get, None)
 
 
 def _wake(wakes: queue.SimpleQueue[None], _: object) -> None:
@@ -74,11 +70,6 @@ class Exchange:
         self._alarm_at = 0.0
         self._open(next(self._untried))
 
-    def expect_call(self) -> None:
-        """Lets gRPC's sending thread wake while the caller is still making its request."""
-        if not self._ended:
-            self._requests.put(_SOON)
-
     def send(self, request: bytes, decode: Decode, deadline: float | None) -> Answer | None:
         """None once the stream has ended."""
         with self._lock:
@@ -90,7 +81,7 @@ class Exchange:
             if self._pending:
                 self._callers_read = False
             try:
-                self._requests.put(request)
+                self._requests.put(request)  # first, so that gRPC's thread wakes meanwhile
                 answer, due = Answer(self, self._answers_lock), deadline or math.inf
                 self._pending.append((answer, decode, due, request))
             except BaseException:  # a signal's, after which answers would go to the wrong calls

@@ -46,8 +46,6 @@ class _Sender:
         self._maker = _keeper.this_process()
 
     def send_op(self, op: Op, arguments: Mapping[str, Any]) -> Future[Any]:
-        if (exchange := self._exchange) is not None:
-            exchange.expect_call()
         call = self._session.describe(self._options, op, arguments)
         pieces = call.pieces(arguments)
         decode: Decode = call.result_on_stream
