@@ -12,7 +12,7 @@ namespace {
 // Large requests are read faster when more threads poll, so a thread that served one keeps polling
 // for this long.
 constexpr std::chrono::milliseconds kLinger(20);
-// One thread alone reads about 40,000 small requests a second.
+// One thread alone reads about 40,000 small requests a second. More than two measured no faster.
 constexpr int kPollersForCrowd = 2;
 constexpr std::chrono::seconds kIdleLifetime(30);
 // An exchange's messages do not wake a thread that waits on the queue. It wakes this often to see
@@ -72,6 +72,8 @@ grpc_event Pollers::Poll(Last last) {
       next_recruit = Clock::now() + Spinning::kAfterCall;
       Recruit();
     }
+    // The calls' own threads need the CPUs. With 64 workers, yielding measured a tenth faster.
+    if (spinning_.Busy()) std::this_thread::yield();
     event = next({});
     return event.type != GRPC_QUEUE_TIMEOUT;
   });
@@ -87,11 +89,7 @@ bool Pollers::SpinningPays(Last last, Clock::time_point since) const {
   return last != Last::kNothing && Clock::now() - Spinning::kAfterCall < since;
 }
 
-int Pollers::WantedPollers() const {
-  if (!crowded()) return 1;
-  const int most = std::max(spinning_.threads(), 1);
-  return spinning_.Busy() ? most : std::min(most, kPollersForCrowd);
-}
+int Pollers::WantedPollers() const { return crowded() ? kPollersForCrowd : 1; }
 
 void Pollers::Recruit() {
   const std::lock_guard lock(mutex_);

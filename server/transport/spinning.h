@@ -24,7 +24,7 @@ class Spinning {
 
   // Nobody spins while `calls_on_all_cpus` is positive, since that would hold up a kernel's thread.
   Spinning(int threads, const std::atomic<int>& calls_on_all_cpus)
-      : threads_(threads), free_(threads), calls_on_all_cpus_(calls_on_all_cpus) {}
+      : free_(threads), enabled_(threads > 0), calls_on_all_cpus_(calls_on_all_cpus) {}
 
   // Repeats `done` until it is true, unless enough threads are spinning already or kernels need the
   // CPUs.
@@ -54,14 +54,13 @@ class Spinning {
     expected_by_ = Clock::now() + kAfterCall;
   }
 
-  int threads() const { return threads_; }
-  // Whether many calls have lately been served at once. Reading the sockets is then what limits
-  // the server, so all spinning is left to the pollers.
+  // Whether many calls have lately been served at once. Their threads then need the CPUs, so only
+  // the pollers spin.
   bool Busy() const { return Clock::now() < busy_until_.load(); }
   // Whether a message is expected now, or was expected at most `ago` before. Always false when
   // spinning is off.
   bool ExpectsMessage(Clock::duration ago = {}) const {
-    return threads_ > 0 && Clock::now() - ago < expected_by_.load();
+    return enabled_ && Clock::now() - ago < expected_by_.load();
   }
 
  private:
@@ -79,8 +78,8 @@ class Spinning {
     }
   }
 
-  const int threads_;
   std::atomic<int> free_;
+  const bool enabled_;
   const std::atomic<int>& calls_on_all_cpus_;
   std::atomic<const void*> favourite_ = nullptr;
   std::atomic<bool> favourite_takes_calls_ = false;

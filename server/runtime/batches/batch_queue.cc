@@ -15,6 +15,8 @@ namespace {
 
 // About as long as a GPU takes for a batch that reads all of a layer's experts.
 constexpr std::chrono::microseconds kLongestQueueSpin(500);
+// With more calls in the queue, their threads make better use of the CPU than a spinning one does.
+constexpr int kMostCallsForSpin = 8;
 // Waking a thread takes the waker a few µs, so the calls of a batch wake each other as a tree.
 constexpr size_t kWokenByEach = 8;
 
@@ -109,7 +111,7 @@ absl::Status BatchQueue::Enter(Waiter& self) {
   if (!returning_.WorthWaiting(now)) all_returned_.notify_one();
   if (!std::exchange(driving_, true)) {
     self.Send(Waiter::Signal::kDrive);
-  } else if (options_.spins) {
+  } else if (options_.spins && use_.running + use_.queued <= kMostCallsForSpin) {
     standby_ = &self;
   }
   return absl::OkStatus();

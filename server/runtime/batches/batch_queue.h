@@ -29,7 +29,7 @@ class BatchQueue {
     int max_tokens = 0;  // of a batch
     size_t max_waiting = 0;
     bool padded = false;  // as in Batch
-    // Whether the newest call may spin. A GPU would otherwise idle while the next thread wakes.
+    // Whether a waiting call may spin. A GPU would otherwise idle while the next thread wakes.
     bool spins = false;
   };
   // Runs an OpCall on behalf of that many calls.
