@@ -9,7 +9,7 @@ void SpreadOverNodes(const ExpertWeights& weights, const Nodes& nodes) {
     ExpertWeights::Visit(weights, [&](auto, const Tensor& stack, Role) {
       if (!stack || stack.bytes() == 0) return;
       const int64_t experts = stack.shape[0];
-      const int64_t expert_bytes = static_cast<int64_t>(stack.bytes()) / experts;
+      const int64_t expert_bytes = stack.bytes() / experts;
       const int64_t begin = nodes.FirstOf(node, experts) * expert_bytes;
       const int64_t bytes = nodes.FirstOf(node + 1, experts) * expert_bytes - begin;
       const int64_t end = begin + bytes * (thread + 1) / threads;

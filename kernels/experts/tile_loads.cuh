@@ -61,6 +61,7 @@ struct StagedRows {
 // The value, as one that the compiler keeps in a register instead of computing it again in a loop.
 template <class Value>
 __device__ __forceinline__ Value Kept(Value value) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check cannot tell one asm statement from another.
   if constexpr (sizeof(Value) == 8) {
     asm volatile("" : "+l"(value));
   } else {
@@ -128,8 +129,7 @@ __device__ __forceinline__ void GatherStage(const uint8_t* from, int unit_stride
       const uint8_t* at = from + int64_t{first + done} * unit_stride;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, at += unit_stride) {
-        part.units[i] =
-            (first + done + i) * kUnit < left ? __ldca(reinterpret_cast<const Unit*>(at)) : 0;
+        part.units[i] = (first + done + i) * kUnit < left ? *reinterpret_cast<const Unit*>(at) : 0;
       }
       *reinterpret_cast<decltype(part)*>(chunk + done) = part;
     }
