@@ -15,8 +15,8 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-# Google Benchmark adds a suffix.
-CASE_NAME = re.compile(r"(\w+)/([^/]+)/(\w+)/T:(\d+)(?:/.*)?")
+# A layer's model includes its format, and Google Benchmark adds a suffix.
+CASE_NAME = re.compile(r"(\w+)/([^/]+(?:/\w+)?)/(\w+)/T:(\d+)(?:/.*)?")
 
 Times = dict[int, float]  # microseconds, by T
 

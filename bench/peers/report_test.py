@@ -26,6 +26,11 @@ def rows(name: str, **times: float) -> list[dict[str, object]]:
     return [{"name": name, "who": who, "us": us} for who, us in times.items()]
 
 
+def test_a_layers_model_includes_its_format() -> None:
+    name = "forward/qwen3-moe/bf16/skewed/T:16/iterations:1/manual_time"
+    assert report.parse_name(name) == ("forward, qwen3-moe/bf16, skewed", 16)
+
+
 def test_every_loss_is_listed_at_the_peers_best_time(tmp_path: Path) -> None:
     works = read(tmp_path, rows(PLAN, a=2, b=3.2, c=4), rows(PLAN, a=8))
     assert report.losses(works) == [
