@@ -6,39 +6,22 @@
 #include "moed/kernels/core/cpu/nodes.h"
 #include "moed/kernels/core/cpu/parallel.h"
 #include "moed/kernels/core/cpu/targets.h"
-#include "moed/kernels/experts/activation.h"
 #include "moed/kernels/experts/amx/products.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moed/kernels/experts/project_cpu.cc"
 #include "hwy/foreach_target.h"
-#include "moed/kernels/core/cpu/math-inl.h"
+#include "moed/kernels/core/cpu/activation-inl.h"
 #include "moed/kernels/experts/products_cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 namespace {
 
-// A NaN stays one.
-Floats Capped(Floats values, Floats limit) {
-  return hn::IfThenElse(hn::Gt(values, limit), limit, values);
-}
-
 Floats FinishedLanes(const ProjectStage& stage, Floats first, Floats up) {
   if (stage.finish == Finish::kNone) return first;
-  if (stage.gated() && stage.options.activation <= ExpertActivation::kSwigluOai) {
-    const Swiglu swiglu(stage.options);
-    const Floats limit = Splat(swiglu.limit);
-    const Floats g = Capped(first, limit);
-    const Floats u = hn::Neg(Capped(hn::Neg(Capped(up, limit)), limit));
-    return hn::Mul(hn::Mul(g, Sigmoid(hn::Mul(Splat(swiglu.alpha), g))),
-                   hn::Add(u, Splat(swiglu.addend)));
-  }
-  HWY_ALIGN float lanes[2][kLanes];
-  hn::Store(first, kFloats, lanes[0]);
-  hn::Store(up, kFloats, lanes[1]);
-  for (int i = 0; i < kLanes; ++i) lanes[0][i] = Finished(stage, lanes[0][i], lanes[1][i]);
-  return hn::Load(kFloats, lanes[0]);
+  if (stage.finish == Finish::kActivation) return ActivateLanes(stage.options, first, up);
+  return KeepNaNs(first, Sigmoid(first));
 }
 
 int OutputsPerColumn(const ProjectStage& stage) {
