@@ -116,6 +116,34 @@ Timing TimeMaskedSiluQuantize(Stopwatch& stopwatch, Batch& batch, const Case& sp
   return timing;
 }
 
+template <Format kFormat, int kHadamardSize = 0>
+Timing TimeBlocks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  return stopwatch.Time<Quantize>(batch, {{.format = kFormat, .hadamard = kHadamardSize}},
+                                  {.x = Rows(spec, spec.tokens)});
+}
+
+Timing TimeSwizzledBlocks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  return stopwatch.Time<Quantize>(
+      batch, {{.format = Format::kMxfp8, .scale_layout = ScaleLayout::kSwizzled}},
+      {.x = Rows(spec, spec.tokens)});
+}
+
+// NVFP4 has a scale for each expert, so each of a token's rows is encoded anew.
+template <Format kFormat>
+Timing TimeBlockDispatch(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  const Tensor scales = kFormat == Format::kNvfp4 ? batch.expert_scales : Tensor();
+  return stopwatch.Time<Dispatch>(
+      batch, {batch.options, {.quantization = QuantizationOptions{.format = kFormat}}},
+      {batch.inputs, {.x = Rows(spec, spec.tokens), .scales = scales}});
+}
+
+template <Activation kActivation, bool kInterleaved>
+Timing TimeActivatedBlocks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  return stopwatch.Time<Quantize>(
+      batch, {{.format = Format::kMxfp8, .activation = kActivation, .interleaved = kInterleaved}},
+      {.x = {spec.model->dtype, {batch.routed.ids.shape.elements(), kGateAndUp}}});
+}
+
 // A chunk for each expert, sized as the first T choices fall, put in reverse.
 Timing TimeSortChunks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
   const int experts = spec.model->experts;
@@ -130,6 +158,8 @@ Timing TimeSortChunks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                                      .sizes = batch.Upload(sizes.data(), DType::kI32, {experts}),
                                      .order = batch.Upload(order.data(), DType::kI32, {experts})});
 }
+
+constexpr bool kCpuOnly = true;
 
 constexpr std::array kWorkloads = {
     Workload{"route", TimeRoute},
@@ -149,6 +179,16 @@ constexpr std::array kWorkloads = {
     Workload{"silu_quantize", TimeSiluQuantize},
     Workload{"silu_quantize_masked", TimeMaskedSiluQuantize},
     Workload{"sort_chunks", TimeSortChunks},
+    Workload{"mxfp8", TimeBlocks<Format::kMxfp8>, 32, kCpuOnly},
+    Workload{"mxfp4", TimeBlocks<Format::kMxfp4>, 32, kCpuOnly},
+    Workload{"nvfp4", TimeBlocks<Format::kNvfp4>, 16, kCpuOnly},
+    Workload{"mxfp8_swizzled", TimeSwizzledBlocks, 32, kCpuOnly},
+    Workload{"nvfp4_hadamard16", TimeBlocks<Format::kNvfp4, 16>, 16, kCpuOnly},
+    Workload{"mxfp8_hadamard128", TimeBlocks<Format::kMxfp8, 128>, 128, kCpuOnly},
+    Workload{"swiglu_oai_mxfp8", TimeActivatedBlocks<Activation::kSwigluOai, true>, 1, kCpuOnly},
+    Workload{"gelu_mxfp8", TimeActivatedBlocks<Activation::kGelu, false>, 1, kCpuOnly},
+    Workload{"dispatch_mxfp8", TimeBlockDispatch<Format::kMxfp8>, 32, kCpuOnly},
+    Workload{"dispatch_nvfp4", TimeBlockDispatch<Format::kNvfp4>, 16, kCpuOnly},
 };
 
 }  // namespace

@@ -24,7 +24,7 @@
   X(Plan, "plan", "give each choice a row")                                 \
   X(Permute, "permute", "copy the tokens to their rows")                    \
   X(Unpermute, "unpermute", "sum each token's rows by weight")              \
-  X(Quantize, "quantize", "store rows in eight bits")                       \
+  X(Quantize, "quantize", "store rows in eight or four bits")               \
   X(Dispatch, "dispatch", "route, plan, permute and optionally quantize")   \
   X(SortChunks, "sort-chunks", "reorder runs of rows")
 

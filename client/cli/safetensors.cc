@@ -16,6 +16,8 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kSizeBytes = sizeof(uint64_t);
+// A file's name for pairs of E2M1. Its last size counts the values.
+constexpr const char* kFileE2m1 = "F4";
 
 template <typename... Parts>
 absl::Status Malformed(const Parts&... parts) {
@@ -38,7 +40,8 @@ absl::Status CheckBytes(const std::string& name, v1::Dtype dtype, const Sizes& s
 }  // namespace
 
 absl::StatusOr<v1::Tensor> ToTensor(const StoredTensor& stored, std::string_view data) {
-  const v1::Dtype dtype = DtypeNamed(stored.dtype);
+  const bool pairs = stored.dtype == kFileE2m1;
+  const v1::Dtype dtype = pairs ? v1::DTYPE_F4_E2M1_X2 : DtypeNamed(stored.dtype);
   if (dtype == v1::DTYPE_UNSPECIFIED) {
     return Malformed("has dtype ", stored.dtype, ", which moed does not take");
   }
@@ -48,6 +51,12 @@ absl::StatusOr<v1::Tensor> ToTensor(const StoredTensor& stored, std::string_view
       return Malformed("has a size of ", size, ", expected less than 2^31");
     }
     shape.push_back(static_cast<int>(size));
+  }
+  if (pairs) {
+    if (shape.empty() || shape.back() % 2 != 0) {
+      return Malformed("is F4 [", absl::StrJoin(shape, ", "), "], expected an even last size");
+    }
+    shape.back() /= 2;
   }
   return RawTensor(dtype, shape, std::string(data));
 }
@@ -73,8 +82,11 @@ absl::Status WriteSafetensors(const std::string& path,
     const uint64_t size = tensor->data().size();
     absl::Status status = CheckBytes(name, tensor->dtype(), tensor->shape(), size);
     if (!status.ok()) return Malformed(path, ": ", status.message());
-    header[name] = {{"dtype", DtypeName(tensor->dtype())},
-                    {"shape", tensor->shape()},
+    std::vector<int64_t> shape(tensor->shape().begin(), tensor->shape().end());
+    const bool pairs = tensor->dtype() == v1::DTYPE_F4_E2M1_X2 && !shape.empty();
+    if (pairs) shape.back() *= 2;
+    header[name] = {{"dtype", pairs ? kFileE2m1 : DtypeName(tensor->dtype())},
+                    {"shape", shape},
                     {"data_offsets", {offset, offset + size}}};
     data.emplace_back(tensor->data());
     offset += size;

@@ -64,6 +64,8 @@ float WidenE5m2(uint8_t bits) { return WidenF16(bits << 8); }
 
 float WidenE4m3(uint8_t bits) { return (bits & 0x7F) == 0x7F ? kNan : WidenFinite(bits, 4, 3); }
 
+float WidenE8m0(uint8_t bits) { return bits == 0xFF ? kNan : std::ldexp(1.0F, bits - 127); }
+
 absl::Status CheckFillsShape(const v1::Tensor& tensor, double values) {
   double elements = 1;  // a double cannot overflow here, and is exact for any real tensor
   for (const int size : tensor.shape()) elements *= size;
@@ -91,6 +93,17 @@ template <typename Value, typename Field>
 absl::StatusOr<std::vector<Value>> CopyReadable(const v1::Tensor& tensor, const Field& field) {
   if (absl::Status status = CheckFillsShape(tensor, field.size()); !status.ok()) return status;
   return std::vector<Value>(field.begin(), field.end());
+}
+
+absl::StatusOr<std::vector<float>> WidenE2m1Pairs(const v1::Tensor& tensor) {
+  const absl::StatusOr<std::vector<int64_t>> pairs = ToInts(tensor);
+  if (!pairs.ok()) return pairs.status();
+  std::vector<float> values;
+  values.reserve(2 * pairs->size());
+  for (const int64_t pair : *pairs) {
+    for (const int shift : {0, 4}) values.push_back(WidenFinite(pair >> shift & 0xF, 2, 1));
+  }
+  return values;
 }
 
 absl::Status WrongKind(const v1::Tensor& tensor, const char* expected) {
@@ -171,6 +184,10 @@ absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor) {
       return Decode<float, uint8_t>(tensor, WidenE4m3);
     case v1::DTYPE_F8_E5M2:
       return Decode<float, uint8_t>(tensor, WidenE5m2);
+    case v1::DTYPE_F8_E8M0:
+      return Decode<float, uint8_t>(tensor, WidenE8m0);
+    case v1::DTYPE_F4_E2M1_X2:
+      return WidenE2m1Pairs(tensor);
     default:
       return WrongKind(tensor, "a float dtype");
   }
@@ -189,6 +206,7 @@ absl::StatusOr<std::vector<int64_t>> ToInts(const v1::Tensor& tensor) {
       return Decode<int64_t, int8_t>(tensor);
     case v1::DTYPE_U8:
     case v1::DTYPE_BOOL:
+    case v1::DTYPE_F4_E2M1_X2:
       return Decode<int64_t, uint8_t>(tensor);
     default:
       return WrongKind(tensor, "an integer dtype");

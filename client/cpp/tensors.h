@@ -34,6 +34,7 @@ int64_t ByteSize(const v1::Tensor& tensor);
 
 // The values of a tensor of any float dtype, FP8 included, or of any integer dtype or BOOL. They
 // may be in `data` or readable. The other kind of dtype, or a wrong number of values, is an error.
+// A pair of E2M1 is two floats, or one integer.
 absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor);
 absl::StatusOr<std::vector<int64_t>> ToInts(const v1::Tensor& tensor);
 

@@ -10,8 +10,8 @@ namespace {
 
 std::string ListOf(DTypes dtypes) {
   std::vector<std::string> names;
-  for (int bit = 1; bit <= static_cast<int>(DType::kF64); ++bit) {
-    if ((dtypes >> bit & 1) != 0) names.push_back(Name(static_cast<DType>(bit)));
+  for (const DTypeInfo& info : kOpDTypes) {
+    if ((dtypes & Only(info.dtype)) != 0) names.push_back(Name(info.dtype));
   }
   return absl::StrJoin(names, " or ");
 }
@@ -42,7 +42,7 @@ std::string ListOf(std::initializer_list<Axis> axes) {
 absl::Status CheckRequired(std::string_view field, const Tensor& tensor, DTypes dtypes,
                            std::initializer_list<Axis> axes) {
   if (!tensor) return Invalid(field, "is missing; expected a tensor ", ListOf(axes));
-  if (tensor.dtype > DType::kF64 || (Only(tensor.dtype) & dtypes) == 0) {
+  if (tensor.dtype > kOpDTypes.back().dtype || (Only(tensor.dtype) & dtypes) == 0) {
     return Invalid(field, "is ", Name(tensor.dtype), "; expected ", ListOf(dtypes));
   }
   if (tensor.shape.rank() != static_cast<int>(axes.size())) {

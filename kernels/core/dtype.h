@@ -23,6 +23,8 @@ enum class DType : uint8_t {
   kU8,
   kI16,
   kF64,
+  kF8E8M0,    // 2^(byte - 127), and NaN for 255
+  kF4E2M1x2,  // a byte of two values, the first in the low nibble
 };
 
 // What a dtype's bits mean. The numbers are those of DLPack's type codes.
@@ -47,6 +49,7 @@ struct DTypeInfo {
   const char* python_name;
   Encoding encoding;
   int bits;
+  int lanes = 1;  // the values in one element, each of `bits`
 };
 
 // The first rows are in the order of DType, which is also that of the API's numbers.
@@ -64,13 +67,15 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::kU8, "U8", "uint8", Encoding::kUnsigned, 8},
     {DType::kI16, "I16", "int16", Encoding::kSigned, 16},
     {DType::kF64, "F64", "float64", Encoding::kIeee, 64},
+    {DType::kF8E8M0, "F8_E8M0", "float8_e8m0fnu", Encoding::kE8M0, 8},
+    {DType::kF4E2M1x2, "F4_E2M1_X2", "float4_e2m1fn_x2", Encoding::kE2M1, 4, 2},
     {DType::kNone, "U16", "uint16", Encoding::kUnsigned, 16},
     {DType::kNone, "U32", "uint32", Encoding::kUnsigned, 32},
     {DType::kNone, "U64", "uint64", Encoding::kUnsigned, 64},
     {DType::kNone, "C64", "complex64", Encoding::kComplex, 64},
-    {DType::kNone, "F8_E8M0", "float8_e8m0fnu", Encoding::kE8M0, 8},
     {DType::kNone, "F6_E2M3", "float6_e2m3fn", Encoding::kE2M3, 6},
     {DType::kNone, "F6_E3M2", "float6_e3m2fn", Encoding::kE3M2, 6},
+    // The bytes of kF4E2M1x2 as safetensors has them: its shapes count values, not pairs.
     {DType::kNone, "F4", "float4_e2m1fn", Encoding::kE2M1, 4},
 });
 
@@ -101,16 +106,17 @@ constexpr DType DTypeNamed(std::string_view name) {
   return info == nullptr ? DType::kNone : info->dtype;
 }
 
-constexpr int SizeOf(DType dtype) { return InfoOf(dtype).bits / 8; }
+constexpr int SizeOf(DType dtype) { return InfoOf(dtype).bits * InfoOf(dtype).lanes / 8; }
 
 constexpr std::string_view NameOf(DType dtype) {
   return InfoOf(dtype).dtype == dtype ? InfoOf(dtype).name : "an unknown dtype";
 }
 
+// Whether an element is one float.
 constexpr bool IsFloating(DType dtype) {
   const Encoding encoding = InfoOf(dtype).encoding;
   return encoding != Encoding::kSigned && encoding != Encoding::kUnsigned &&
-         encoding != Encoding::kBool;
+         encoding != Encoding::kBool && InfoOf(dtype).lanes == 1;
 }
 
 }  // namespace moed

@@ -23,7 +23,7 @@ absl::StatusOr<Dispatch::Outputs> Dispatch::Describe(const Options& options, con
       internal::DescribeRows(options, inputs, tokens, outputs.row_tokens.shape[0], true));
   const LayoutOptions layout = internal::LayoutOf(options, inputs);
   MOED_RETURN_IF_ERROR(internal::CheckExpertScales(options, inputs, layout.num_experts));
-  MOED_RETURN_IF_ERROR(internal::CheckMaskedScales(options, layout));
+  MOED_RETURN_IF_ERROR(internal::CheckScaleLayout(options, layout));
   return outputs;
 }
 

@@ -31,7 +31,7 @@ absl::Status CheckEarlierPlan(const Permute::Options& options, const Permute::In
   MOED_RETURN_IF_ERROR(CheckOptional("num_rows", inputs.num_rows, kIndices, {kOneValue}));
   const Shape& slots = inputs.slot_rows.shape;
   const auto [name, choices] = ChoiceFieldOf(inputs);
-  if (choices || (options.quantization && options.quantization->scaling == Scaling::kPerExpert)) {
+  if (choices || NeedsExperts(options, inputs)) {
     MOED_RETURN_IF_ERROR(CheckChoices(inputs));
     MOED_RETURN_IF_ERROR(CheckPerSlot(name, choices, kAnyDType, "slot_rows", slots));
   }
@@ -64,7 +64,7 @@ absl::StatusOr<Permute::Outputs> Permute::Describe(const Options& options, const
       static_cast<RowOutputs&>(outputs),
       internal::DescribeRows(options, inputs, tokens, rows, inputs.weights || inputs.packed));
   MOED_RETURN_IF_ERROR(internal::CheckExpertScales(options, inputs, options.layout.num_experts));
-  if (!inputs.slot_rows) MOED_RETURN_IF_ERROR(internal::CheckMaskedScales(options, options.layout));
+  if (!inputs.slot_rows) MOED_RETURN_IF_ERROR(internal::CheckScaleLayout(options, options.layout));
   return outputs;
 }
 

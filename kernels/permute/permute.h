@@ -37,8 +37,8 @@ struct RowOptions {
 
 struct RowInputs {
   Tensor x;         // [T, H], any dtype
-  Tensor x_scales;  // [T, S] F32 or I32, for an x that is already quantized
-  Tensor scales;    // for kStatic and kPerExpert quantization
+  Tensor x_scales;  // [T, S] F32, I32, U8, E8M0 or E4M3, for an x that is already quantized
+  Tensor scales;    // as in Quantize
 
   static void Visit(auto& self, auto&& visit) {
     visit("x", self.x, Role::kRows);
@@ -75,7 +75,7 @@ struct Permute {
 
   // `slot_rows` selects an earlier plan. R is then the length of `row_tokens`, or else layout.rows;
   // the rest of the layout is unused, and Plan's outputs are not made. The choices are then needed
-  // only for kPerExpert, and `num_rows` only for UnusedRows::kUnwritten.
+  // only for the experts' `scales`, and `num_rows` only for UnusedRows::kUnwritten.
   struct Inputs : RowInputs, Plan::Inputs {
     Tensor slot_rows;   // [T, K]
     Tensor row_tokens;  // [R]

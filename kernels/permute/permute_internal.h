@@ -8,10 +8,12 @@ namespace moed::internal {
 
 absl::StatusOr<RowOutputs> DescribeRows(const RowOptions& options, const RowInputs& inputs,
                                         const Axis& tokens, int64_t rows, bool has_weights);
+// Whether writing a row takes its expert's scale.
+bool NeedsExperts(const RowOptions& options, const RowInputs& inputs);
 // With `num_experts` of 0, any number of scales will do.
 absl::Status CheckExpertScales(const RowOptions& options, const RowInputs& inputs, int num_experts);
 // For a call that makes its own plan.
-absl::Status CheckMaskedScales(const RowOptions& options, const LayoutOptions& layout);
+absl::Status CheckScaleLayout(const RowOptions& options, const LayoutOptions& layout);
 void TrimRows(const RowOptions& options, const LayoutOptions& layout, int64_t num_rows,
               RowOutputs& outputs);
 

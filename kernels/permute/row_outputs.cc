@@ -6,6 +6,9 @@
 namespace moed::internal {
 namespace {
 
+constexpr DTypes kWordScales = Only(DType::kF32) | Only(DType::kI32);
+constexpr DTypes kByteScales = Only(DType::kU8) | Only(DType::kF8E8M0) | Only(DType::kF8E4M3);
+
 bool WantsAny(const RowOutputs& outputs) {
   return outputs.y || outputs.row_weights || outputs.row_scales;
 }
@@ -19,7 +22,7 @@ bool StopsAtNumRows(const RowOptions& options, const LayoutOptions& layout) {
 }
 
 bool TransposesScales(const RowOptions& options) {
-  return options.quantization ? options.quantization->scale_layout != ScaleLayout::kRowMajor
+  return options.quantization ? IsTransposed(options.quantization->scale_layout)
                               : options.transpose_scales;
 }
 
@@ -32,9 +35,8 @@ absl::Status CheckRowInputs(const RowOptions& options, const RowInputs& inputs, 
   MOED_RETURN_IF_ERROR(CheckEnum("unused_rows", options.unused_rows, UnusedRows::kTrimmed));
   MOED_RETURN_IF_ERROR(CheckRequired("x", inputs.x, options.weigh_input ? kFloats : kAnyDType,
                                      {tokens, kWidthAxis}));
-  MOED_RETURN_IF_ERROR(CheckOptional("x_scales", inputs.x_scales,
-                                     Only(DType::kF32) | Only(DType::kI32) | Only(DType::kU8),
-                                     {tokens, kWidthAxis}));
+  MOED_RETURN_IF_ERROR(
+      CheckOptional("x_scales", inputs.x_scales, kWordScales | kByteScales, {tokens, kWidthAxis}));
   if (options.weigh_input && !has_weights) {
     return Invalid("weights", "is missing, but weigh_input is set");
   }
@@ -47,7 +49,7 @@ absl::Status CheckRowInputs(const RowOptions& options, const RowInputs& inputs, 
   if (options.transpose_scales && !inputs.x_scales) {
     return Invalid("transpose_scales", "needs x_scales; see quantization.scale_layout");
   }
-  if (options.transpose_scales && inputs.x_scales.dtype == DType::kU8) {
+  if (options.transpose_scales && SizeOf(inputs.x_scales.dtype) == 1) {
     return Invalid("transpose_scales", "needs x_scales in F32, or packed four to an I32");
   }
   return absl::OkStatus();
@@ -74,17 +76,25 @@ absl::StatusOr<RowOutputs> DescribeRows(const RowOptions& options, const RowInpu
   return outputs;
 }
 
+bool NeedsExperts(const RowOptions& options, const RowInputs& inputs) {
+  return options.quantization && ScalesByExpert(*options.quantization, inputs.scales);
+}
+
 absl::Status CheckExpertScales(const RowOptions& options, const RowInputs& inputs,
                                int num_experts) {
-  if (num_experts == 0 || !options.quantization ||
-      options.quantization->scaling != Scaling::kPerExpert) {
+  if (num_experts == 0 || !NeedsExperts(options, inputs)) {
     return absl::OkStatus();
   }
   return CheckRequired("scales", inputs.scales, kFloats,
                        {SameAs("layout", num_experts, "experts")});
 }
 
-absl::Status CheckMaskedScales(const RowOptions& options, const LayoutOptions& layout) {
+absl::Status CheckScaleLayout(const RowOptions& options, const LayoutOptions& layout) {
+  if (!options.quantization) return absl::OkStatus();
+  MOED_RETURN_IF_ERROR(layout.pad_to_capacity
+                           ? CheckTiles(*options.quantization, "layout.expert_capacity",
+                                        layout.expert_capacity.value_or(0))
+                           : CheckTiles(*options.quantization, "layout.align", layout.align));
   const int run = RowsPerExpert(options);
   if (run == 0 || (layout.pad_to_capacity && layout.expert_capacity == run))
     return absl::OkStatus();
@@ -141,7 +151,7 @@ void EnqueueRows(const RowOptions& options, const RowInputs& inputs, const Plan:
                        .dtype = inputs.x.dtype,
                        .width = static_cast<int>(inputs.x.shape[1]),
                        .y = outputs.y.as<void>()};
-  if (outputs.row_scales.dtype == DType::kU8) {
+  if (SizeOf(outputs.row_scales.dtype) == 1) {
     // Scales of one byte need not fill whole words, so they move as rows of their own.
     map.weigh_input = false;
     map.row_weights = nullptr;

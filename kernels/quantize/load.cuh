@@ -66,7 +66,7 @@ struct RawValues {
 };
 
 template <class T>
-__device__ __forceinline__ void Rotate(RawValues<T>& raw, const QuantizationOptions& options,
+__device__ __forceinline__ void Rotate(RawValues<T>& raw, const Recipe& options,
                                        LaneValues& values) {
   const bool in_f32 = sizeof(T) == 4 || options.hadamard_in_f32;
   if constexpr (sizeof(T) == 2) {
@@ -78,8 +78,7 @@ __device__ __forceinline__ void Rotate(RawValues<T>& raw, const QuantizationOpti
 
 template <class T>
 __device__ __forceinline__ void ActivateAndRotate(const RawValues<T>& gate, const RawValues<T>& up,
-                                                  const QuantizationOptions& options,
-                                                  LaneValues& values) {
+                                                  const Recipe& options, LaneValues& values) {
   LaneValues factors;
   gate.ToFloats(values);
   up.ToFloats(factors);

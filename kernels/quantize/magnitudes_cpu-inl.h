@@ -86,14 +86,17 @@ HWY_INLINE Floats GroupMagnitudes(const void* values, int first, int end, int gr
   return MagnitudesOf<kType>(MaxOfEach<kLanes>(maxima));
 }
 
-// The same for kLanes whole groups of a usual size, where every loop unrolls.
+// The same for kLanes whole groups of a usual size, where every loop unrolls. Where a vector holds
+// several groups, the reduction ends sooner and so keeps them apart.
 template <DType kType, int kGroupSize>
 HWY_INLINE Floats GroupMagnitudes(const void* values, int64_t first) {
-  Ints maxima[kLanes];
-  for (int64_t i = 0; i < kLanes; ++i) {
-    maxima[i] = LaneMaxima<kType, false>(values, first + i * kGroupSize, kGroupSize);
+  constexpr int kRun = std::max(kGroupSize, kLanes * 4 / SizeOf(kType));
+  constexpr int kRuns = kLanes * kGroupSize / kRun;
+  Ints maxima[kRuns];
+  for (int64_t i = 0; i < kRuns; ++i) {
+    maxima[i] = LaneMaxima<kType, false>(values, first + i * kRun, kRun);
   }
-  return MagnitudesOf<kType>(MaxOfEach<kLanes>(maxima));
+  return MagnitudesOf<kType>(MaxOfEach<kRuns>(maxima));
 }
 
 // Writes each group's largest finite magnitude, in whole vectors. False if any value is not finite.

@@ -1,6 +1,7 @@
 #include "moed/kernels/quantize/quantize.h"
 
 #include "moed/kernels/core/check.h"
+#include "moed/kernels/quantize/block_formats.h"
 #include "moed/kernels/quantize/quantize_internal.h"
 #include "moed/kernels/quantize/quantize_stages.h"
 
@@ -8,13 +9,8 @@ namespace moed {
 namespace internal {
 namespace {
 
-constexpr float kLeastMagnitude = 1e-30F;
-
-int WidthOf(const QuantizationOptions& options, const Tensor& x) {
-  return static_cast<int>(x.shape[1]) / (options.activation == Activation::kNone ? 1 : 2);
-}
-
 int GroupSizeOf(const QuantizationOptions& options, int width) {
+  if (IsBlockFormat(options.format)) return BlockSizeOf(options.format);
   return options.scaling == Scaling::kPerRow ? width : options.group_size;
 }
 
@@ -27,61 +23,22 @@ int ScaleWordsOf(const QuantizationOptions& options, int groups) {
 }
 
 DType DTypeOf(Format format) {
+  if (ValuesPerByte(format) == 2) return DType::kF4E2M1x2;
   if (format == Format::kInt8) return DType::kI8;
-  return format == Format::kFp8E4M3 ? DType::kF8E4M3 : DType::kF8E5M2;
+  return format == Format::kFp8E5M2 ? DType::kF8E5M2 : DType::kF8E4M3;
 }
 
-absl::Status CheckTransform(const QuantizationOptions& options, const Tensor& x) {
-  MOED_RETURN_IF_ERROR(
-      CheckEnum("quantization.activation", options.activation, Activation::kSiluMul));
-  if (options.activation != Activation::kNone && x.shape[1] % 2 != 0) {
-    return Invalid("quantization.activation", "needs two halves, but x has ", x.shape[1],
-                   " columns");
-  }
-  if (options.hadamard == 0) return absl::OkStatus();
-  if (options.hadamard != kHadamardSize) {
-    return Invalid("quantization.hadamard", "is ", options.hadamard, "; expected 0 or 32");
-  }
-  if (WidthOf(options, x) % kHadamardSize == 0) return absl::OkStatus();
-  return Invalid("quantization.hadamard", "is 32, which does not divide the ", WidthOf(options, x),
-                 " columns of x");
-}
-
-absl::Status CheckScaling(const QuantizationOptions& options, const Tensor& scales) {
-  MOED_RETURN_IF_ERROR(CheckEnum("quantization.scaling", options.scaling, Scaling::kPerExpert));
-  MOED_RETURN_IF_ERROR(
-      CheckEnum("quantization.scale_layout", options.scale_layout, ScaleLayout::kTransposedUe8m0));
-  MOED_RETURN_IF_ERROR(CheckRange("quantization.group_size", options.group_size, 1, kMaxWidth));
-  MOED_RETURN_IF_ERROR(
-      CheckFinite("quantization.min_magnitude", options.min_magnitude, kLeastMagnitude));
-  if (!ComputesScales(options.scaling)) {
-    const bool per_expert = options.scaling == Scaling::kPerExpert;
-    return CheckRequired("scales", scales, kFloats,
-                         {per_expert ? Axis{"experts", 1, kMaxExperts} : kOneValue});
-  }
-  if (scales) {
-    return Invalid("scales", "is given, but quantization.scaling computes its own; expected ",
-                   "SCALING_STATIC or SCALING_PER_EXPERT");
-  }
-  if (options.scale_layout == ScaleLayout::kTransposedUe8m0 && !options.power_of_two) {
-    return Invalid("quantization.scale_layout", "is UE8M0, which needs quantization.power_of_two");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckRowsPerExpert(const QuantizationOptions& options, int64_t rows) {
-  constexpr const char* kField = "quantization.rows_per_expert";
-  const int run = options.rows_per_expert;
-  if (run == 0) return absl::OkStatus();
-  if (!ComputesScales(options.scaling) || options.scale_layout == ScaleLayout::kRowMajor) {
-    return Invalid(kField, "needs computed scales in a transposed quantization.scale_layout");
-  }
-  if (run > 0 && run % 4 == 0 && rows % run == 0) return absl::OkStatus();
-  return Invalid(kField, "is ", run, "; expected a multiple of 4 that divides the ", rows, " rows");
+DType ScalesDType(const QuantizationOptions& options) {
+  if (options.format == Format::kNvfp4) return DType::kF8E4M3;
+  if (IsBlockFormat(options.format)) return DType::kF8E8M0;
+  return options.scale_layout == ScaleLayout::kTransposedUe8m0 ? DType::kI32 : DType::kF32;
 }
 
 Shape ScalesShape(const QuantizationOptions& options, int64_t rows, int64_t words) {
   if (options.scale_layout == ScaleLayout::kRowMajor) return {rows, words};
+  if (options.scale_layout == ScaleLayout::kSwizzled) {
+    return {RoundUp(rows, kSwizzledRows), RoundUp(words, kSwizzledColumns)};
+  }
   if (options.rows_per_expert == 0) return {words, RoundUp(rows, 4)};
   return {rows / options.rows_per_expert * words, options.rows_per_expert};
 }
@@ -93,9 +50,9 @@ absl::Status CheckExpertIds(const Tensor& ids, int64_t tokens) {
   return CheckSlotCount("ids", tokens, ids.shape[1]);
 }
 
-int SlotsPerToken(const QuantizationOptions& options, const Tensor& ids) {
-  const bool fans_out = options.scaling == Scaling::kPerExpert && ids.shape.rank() == 2;
-  return fans_out ? static_cast<int>(ids.shape[1]) : 1;
+int SlotsPerToken(const QuantizationOptions& options, const Quantize::Inputs& inputs) {
+  const bool fans_out = ScalesByExpert(options, inputs.scales) && inputs.ids.shape.rank() == 2;
+  return fans_out ? static_cast<int>(inputs.ids.shape[1]) : 1;
 }
 
 absl::Status CheckCounts(const QuantizationOptions& options, const Quantize::Inputs& inputs) {
@@ -112,8 +69,38 @@ absl::Status CheckCounts(const QuantizationOptions& options, const Quantize::Inp
     return Invalid("counts", "gives each expert ", rows / experts,
                    " rows, but quantization.rows_per_expert is ", options.rows_per_expert);
   }
-  if (SlotsPerToken(options, inputs.ids) == 1) return absl::OkStatus();
-  return Invalid("counts", "cannot go with several ids for each row");
+  if (SlotsPerToken(options, inputs) != 1) {
+    return Invalid("counts", "cannot go with several ids for each row");
+  }
+  return CheckTiles(options, "an expert's share of x's rows", rows / experts);
+}
+
+Recipe RecipeOf(const QuantizationOptions& options, const Tensor& scales, int width) {
+  Scaling scaling = options.scaling;
+  if (options.format == Format::kNvfp4 && scales) {
+    scaling = ScalesByExpert(options, scales) ? Scaling::kPerExpert : Scaling::kStatic;
+  }
+  return {.format = options.format,
+          .hadamard = options.hadamard,
+          .hadamard_in_f32 = options.hadamard_in_f32,
+          .scaling = scaling,
+          .group_size = GroupSizeOf(options, width),
+          .min_magnitude = options.min_magnitude,
+          .power_of_two = options.power_of_two,
+          .scale_layout = options.scale_layout,
+          .activation = options.activation,
+          .rows_per_expert = options.rows_per_expert};
+}
+
+// The option that a QuantizeStage cannot take, or null.
+const char* CpuOnlyOption(const QuantizationOptions& options) {
+  if (options.hadamard != 0 && options.hadamard != kHadamardSize) {
+    return "quantization.hadamard other than 32";
+  }
+  if (options.activation > Activation::kSiluMul)
+    return "quantization.activation other than silu_mul";
+  if (options.interleaved) return "quantization.interleaved";
+  return options.limit > 0 ? "quantization.limit" : nullptr;
 }
 
 }  // namespace
@@ -121,18 +108,13 @@ absl::Status CheckCounts(const QuantizationOptions& options, const Quantize::Inp
 absl::StatusOr<Quantize::Outputs> DescribeQuantized(const QuantizationOptions& options,
                                                     const Tensor& x, const Tensor& scales,
                                                     int64_t rows) {
-  MOED_RETURN_IF_ERROR(CheckRequired("x", x, kFloats, {kTokenAxis, kWidthAxis}));
-  MOED_RETURN_IF_ERROR(CheckEnum("quantization.format", options.format, Format::kInt8));
-  MOED_RETURN_IF_ERROR(CheckTransform(options, x));
-  MOED_RETURN_IF_ERROR(CheckScaling(options, scales));
-  MOED_RETURN_IF_ERROR(CheckRowsPerExpert(options, rows));
-  const int width = WidthOf(options, x);
-  Quantize::Outputs outputs{.y = Tensor(DTypeOf(options.format), {rows, width})};
+  MOED_RETURN_IF_ERROR(CheckQuantization(options, x, scales, rows));
+  const int width = QuantizedWidth(options, x);
+  Quantize::Outputs outputs{
+      .y = Tensor(DTypeOf(options.format), {rows, width / ValuesPerByte(options.format)})};
   if (ComputesScales(options.scaling)) {
     const int64_t words = ScaleWordsOf(options, GroupsOf(options, width));
-    outputs.scales =
-        Tensor(options.scale_layout == ScaleLayout::kTransposedUe8m0 ? DType::kI32 : DType::kF32,
-               ScalesShape(options, rows, words));
+    outputs.scales = Tensor(ScalesDType(options), ScalesShape(options, rows, words));
   }
   return outputs;
 }
@@ -140,9 +122,9 @@ absl::StatusOr<Quantize::Outputs> DescribeQuantized(const QuantizationOptions& o
 void EnqueueQuantized(const QuantizationOptions& options, const Tensor& x, const Tensor& scales,
                       const Choices& experts, const RowMap& map, const Quantize::Outputs& outputs,
                       Launcher& launcher) {
-  const int width = WidthOf(options, x);
+  const int width = QuantizedWidth(options, x);
   QuantizeStage stage{.map = map,
-                      .options = options,
+                      .options = RecipeOf(options, scales, width),
                       .x = x.data,
                       .dtype = x.dtype,
                       .width = width,
@@ -151,11 +133,19 @@ void EnqueueQuantized(const QuantizationOptions& options, const Tensor& x, const
                       .num_given_scales = static_cast<int>(scales.shape[0]),
                       .experts = experts,
                       .y = outputs.y.as<uint8_t>()};
-  stage.options.group_size = GroupSizeOf(options, width);
+  const auto general = [&] {
+    return GeneralQuantizeStage{stage, options.interleaved, options.limit, options.alpha};
+  };
+  if (IsBlockFormat(options.format)) {
+    launcher.LaunchOnCpu("quantization.format mxfp8, mxfp4 or nvfp4",
+                         BlockQuantizeStage{general(), outputs.scales.as<uint8_t>()});
+    return;
+  }
   stage.map.scales = outputs.scales.as<uint32_t>();
   stage.map.scale_words = ScaleWordsOf(options, stage.groups);
-  stage.map.transposed = options.scale_layout != ScaleLayout::kRowMajor;
-  stage.map.rows_per_expert = options.rows_per_expert;
+  stage.map.transposed = IsTransposed(options.scale_layout);
+  stage.map.rows_per_expert = stage.options.rows_per_expert;
+  if (const char* option = CpuOnlyOption(options)) return launcher.LaunchOnCpu(option, general());
   if (stage.NeedsMagnitudes()) {
     stage.magnitudes = launcher.Scratch<uint32_t>(stage.Sources() * stage.groups);
   }
@@ -169,19 +159,19 @@ absl::StatusOr<Quantize::Outputs> Quantize::Describe(const Options& options, con
   MOED_RETURN_IF_ERROR(internal::CheckRequired("x", inputs.x, internal::kFloats,
                                                {internal::kTokenAxis, internal::kWidthAxis}));
   const int64_t tokens = inputs.x.shape[0];
-  if (quantization.scaling == Scaling::kPerExpert) {
+  if (internal::ScalesByExpert(quantization, inputs.scales)) {
     MOED_RETURN_IF_ERROR(internal::CheckExpertIds(inputs.ids, tokens));
   }
   MOED_RETURN_IF_ERROR(internal::CheckCounts(quantization, inputs));
   return internal::DescribeQuantized(quantization, inputs.x, inputs.scales,
-                                     tokens * internal::SlotsPerToken(quantization, inputs.ids));
+                                     tokens * internal::SlotsPerToken(quantization, inputs));
 }
 
 void Quantize::Enqueue(const Options& options, const Inputs& inputs, const Outputs& outputs,
                        internal::Launcher& launcher) {
   using Form = internal::Choices::Form;
   const auto tokens = static_cast<int>(inputs.x.shape[0]);
-  const int slots = internal::SlotsPerToken(options.quantization, inputs.ids);
+  const int slots = internal::SlotsPerToken(options.quantization, inputs);
   const internal::Choices experts{inputs.ids.as<const void>(),
                                   inputs.ids.dtype == DType::kI64 ? Form::kI64 : Form::kI32, slots};
   const internal::RowMap map{

@@ -5,7 +5,7 @@
 
 namespace moed {
 
-// Stores F32(x) / scale in eight bits, rounded to nearest even and saturating.
+// Stores F32(x) / scale in eight or four bits, rounded to nearest even and saturating.
 struct Quantize {
   static constexpr std::string_view kName = "quantize";
 
@@ -22,8 +22,8 @@ struct Quantize {
 
   struct Inputs {
     Tensor x;       // [T, H]
-    Tensor scales;  // [1] for kStatic; [E] for kPerExpert
-    Tensor ids;     // [T] or [T, K]; read for kPerExpert alone
+    Tensor scales;  // [1] for kStatic; [E] for kPerExpert; either or none for kNvfp4
+    Tensor ids;     // [T] or [T, K]; read only where each expert has a scale
     // Optional, [L]. Each of L experts has T / L rows, of which only the first counts[i] are read.
     Tensor counts;
 
@@ -36,7 +36,7 @@ struct Quantize {
   };
 
   struct Outputs {
-    Tensor y;       // [T, H], or [T * K, H]
+    Tensor y;       // [T, H], or [T * K, H]; E2M1 comes in H / 2 pairs
     Tensor scales;  // where they are computed; see ScaleLayout
 
     static void Visit(auto& self, auto&& visit) {

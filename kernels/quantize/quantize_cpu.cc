@@ -13,11 +13,8 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moed/kernels/quantize/quantize_cpu.cc"
 #include "hwy/foreach_target.h"
-#include "moed/kernels/core/cpu/math-inl.h"
-#include "moed/kernels/core/cpu/rows-inl.h"
-#include "moed/kernels/quantize/encode_cpu-inl.h"
-#include "moed/kernels/quantize/hadamard_cpu-inl.h"
-#include "moed/kernels/quantize/magnitudes_cpu-inl.h"
+#include "moed/kernels/quantize/blocks_cpu-inl.h"
+#include "moed/kernels/quantize/source_cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
@@ -25,88 +22,19 @@ namespace {
 
 constexpr int kSpanValues = 2048;
 
-// The values of one token, as they are just before scaling.
-class Source {
- public:
-  // With weigh_input they are those of `slot`.
-  Source(const QuantizeStage& stage, int64_t token, int slot)
-      : stage_(stage),
-        activates_(stage.options.activation != Activation::kNone),
-        unchanged_(!activates_ && !stage.map.weigh_input),
-        first_(token * stage.width * (activates_ ? 2 : 1)),
-        weight_(stage.map.weigh_input ? stage.map.weights[slot] : 1) {}
-
-  // Gives x itself where it can, and otherwise fills `scratch`. `first` is a multiple of the
-  // Hadamard size, if there is one.
-  FloatArray Read(int first, int count, float* scratch) const {
-    const bool can_overrun =
-        first_ + first + count + kEncodeStep <= int64_t{stage_.map.tokens} * stage_.width;
-    if (unchanged_ && stage_.options.hadamard == 0 && can_overrun) {
-      return {At(first), stage_.dtype};
-    }
-    for (int i = 0; i < count; i += kPieceValues) {
-      ReadPiece(first + i, std::min(kPieceValues, count - i), scratch + i);
-    }
-    return {scratch, DType::kF32};
-  }
-
-  Lookahead NextToken() const {
-    const int64_t bytes_per_value = int64_t{SizeOf(stage_.dtype)} * (activates_ ? 2 : 1);
-    return Lookahead{reinterpret_cast<uintptr_t>(At(0)), bytes_per_value}.After(stage_.width);
-  }
-
- private:
-  const void* At(int column) const {
-    return static_cast<const std::byte*>(stage_.x) + (first_ + column) * SizeOf(stage_.dtype);
-  }
-
-  void ReadPiece(int first, int count, float* values) const {
-    const bool rotates = stage_.options.hadamard != 0;
-    const DType rounding = stage_.options.hadamard_in_f32 ? DType::kF32 : stage_.dtype;
-    if (rotates && unchanged_ && rounding == stage_.dtype &&
-        MOED_FOR_FLOAT_TYPE(rounding, TryRotateQuickly, At(first), count, values)) {
-      return;
-    }
-    Load(first, count, values);
-    if (activates_) Activate(first, count, values);
-    if (rotates) Rotate(rounding, values, count);
-  }
-
-  void Load(int first, int count, float* values) const {
-    Widen(stage_.dtype, At(first), 0, count, values);
-    if (stage_.map.weigh_input) Weigh(stage_.dtype, weight_, values, count);
-  }
-
-  void Activate(int first, int count, float* gates) const {
-    HWY_ALIGN float ups[kPieceValues];
-    Load(stage_.width + first, count, ups);
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats gate = hn::LoadU(kFloats, gates + i);
-      const Floats silu = hn::Mul(gate, Sigmoid(gate));
-      hn::StoreU(hn::Mul(silu, hn::Load(kFloats, ups + i)), kFloats, gates + i);
-    }
-  }
-
-  const QuantizeStage& stage_;
-  bool activates_;
-  bool unchanged_;  // up to the Hadamard transform
-  int64_t first_;
-  float weight_;
-};
-
 // How many values are worked on at once: whole groups and whole Hadamard blocks, or the row when
 // each slot scales it anew.
-int SpanOf(const QuantizeStage& stage) {
-  const QuantizationOptions& options = stage.options;
+int SpanOf(const GeneralQuantizeStage& stage) {
+  const Recipe& options = stage.options;
   if (options.scaling == Scaling::kPerExpert && stage.map.slots_per_token > 1) return stage.width;
-  const int group_size = ComputesScales(options.scaling) ? options.group_size : 1;
-  const int unit = std::max({std::lcm(group_size, options.hadamard), group_size, 1});
-  return std::min(stage.width, std::max(kSpanValues / unit, 1) * unit);
+  const int64_t group_size = ComputesScales(options.scaling) ? options.group_size : 1;
+  const int64_t unit = std::lcm(group_size, std::max(options.hadamard, 1));
+  return std::min<int64_t>(stage.width, std::max<int64_t>(kSpanValues / unit, 1) * unit);
 }
 
 class Quantizer {
  public:
-  Quantizer(const QuantizeStage& stage, const Destination& destination)
+  Quantizer(const GeneralQuantizeStage& stage, const Destination& destination)
       : stage_(stage),
         destination_(destination),
         writer_(stage.y, stage.width, destination.filled_rows()),
@@ -143,7 +71,7 @@ class Quantizer {
   };
 
   void WithOwnScales(const Source& source, Targets targets) const {
-    const QuantizationOptions options = stage_.options;
+    const Recipe options = stage_.options;
     float* scales = scales_.data();
     for (int first = 0; first < stage_.width; first += span_) {
       const int count = std::min(span_, stage_.width - first);
@@ -215,7 +143,7 @@ class Quantizer {
     }
   }
 
-  const QuantizeStage& stage_;
+  const GeneralQuantizeStage& stage_;
   const Destination& destination_;
   RowWriter writer_;
   int span_;
@@ -226,10 +154,25 @@ class Quantizer {
   std::vector<Target> targets_;
 };
 
-void QuantizeTokens(const QuantizeStage& stage, const Destination& destination, int begin,
+void QuantizeTokens(const GeneralQuantizeStage& stage, const Destination& destination, int begin,
                     int end) {
   Quantizer quantizer(stage, destination);
   for (int token = begin; token < end; ++token) quantizer.Quantize(token);
+}
+
+template <Format kFormat>
+void QuantizeBlocksAs(const BlockQuantizeStage& stage, const Destination& destination, int begin,
+                      int end) {
+  BlockQuantizer<kFormat> quantizer(stage, destination);
+  for (int token = begin; token < end; ++token) quantizer.Quantize(token);
+}
+
+void QuantizeBlocks(const BlockQuantizeStage& stage, const Destination& destination, int begin,
+                    int end) {
+  const Format format = stage.rows.options.format;
+  (format == Format::kMxfp8   ? QuantizeBlocksAs<Format::kMxfp8>
+   : format == Format::kMxfp4 ? QuantizeBlocksAs<Format::kMxfp4>
+                              : QuantizeBlocksAs<Format::kNvfp4>)(stage, destination, begin, end);
 }
 
 }  // namespace
@@ -240,11 +183,32 @@ HWY_AFTER_NAMESPACE();
 namespace moed::internal {
 
 HWY_EXPORT(QuantizeTokens);
+HWY_EXPORT(QuantizeBlocks);
 
 void RunOnCpu(const QuantizeStage& stage, ThreadPool* threads) {
+  RunOnCpu(GeneralQuantizeStage{stage}, threads);
+}
+
+void RunOnCpu(const GeneralQuantizeStage& stage, ThreadPool* threads) {
   const Destination destination(stage.map, stage.y, stage.width);
   destination.Fill(threads, stage.width * int64_t{sizeof(float)}, [&](int begin, int end) {
     HWY_DYNAMIC_DISPATCH(QuantizeTokens)(stage, destination, begin, end);
+  });
+}
+
+void RunOnCpu(const BlockQuantizeStage& stage, ThreadPool* threads) {
+  const GeneralQuantizeStage& rows = stage.rows;
+  const RowMap& map = rows.map;
+  const int written = map.ZeroesPadding() ? map.WrittenRows() : 0;
+  for (int row = 0; row < written; ++row) {
+    if (map.IsPadding(row)) stage.WriteScales(row, nullptr);
+  }
+  for (int64_t row = map.rows; stage.swizzled() && row % kSwizzledRows != 0; ++row) {
+    stage.WriteScales(row, nullptr);
+  }
+  const Destination destination(map, rows.y, rows.width / ValuesPerByte(rows.options.format));
+  destination.Fill(threads, rows.width * int64_t{sizeof(float)}, [&](int begin, int end) {
+    HWY_DYNAMIC_DISPATCH(QuantizeBlocks)(stage, destination, begin, end);
   });
 }
 

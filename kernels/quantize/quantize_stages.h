@@ -1,12 +1,31 @@
 #pragma once
 
+#include "moed/kernels/core/expert_activation.h"
 #include "moed/kernels/core/stage.h"
 #include "moed/kernels/quantize/quantization_options.h"
 #include "moed/kernels/rows/row_map.h"
 
 namespace moed::internal {
 
-constexpr int kHadamardSize = 32;
+constexpr int kHadamardSize = 32;  // the one size that the CUDA kernel has
+constexpr int kLeastHadamard = 16;
+constexpr int kMostHadamard = 512;
+
+// The part of QuantizationOptions that both devices take, with the group's size and the scaling
+// worked out.
+struct Recipe {
+  Format format = Format::kFp8E4M3;
+  int hadamard = 0;
+  bool hadamard_in_f32 = false;
+  Scaling scaling =
+      Scaling::kPerGroup;  // for kNvfp4, where its given scale comes from, if anywhere
+  int group_size = 0;      // the row's width for kPerRow
+  float min_magnitude = 0;
+  bool power_of_two = false;
+  ScaleLayout scale_layout = ScaleLayout::kRowMajor;
+  Activation activation = Activation::kNone;
+  int rows_per_expert = 0;
+};
 
 MOED_HOST_DEVICE constexpr float LargestValue(Format format) {
   if (format == Format::kInt8) return 127;
@@ -18,7 +37,7 @@ MOED_HOST_DEVICE constexpr bool ComputesScales(Scaling scaling) {
 }
 
 // The scale of a group whose largest finite magnitude is `magnitude`.
-MOED_HOST_DEVICE float ScaleFor(float magnitude, const QuantizationOptions& options) {
+MOED_HOST_DEVICE float ScaleFor(float magnitude, const Recipe& options) {
   const float floored = magnitude > options.min_magnitude ? magnitude : options.min_magnitude;
   const float scale = floored / LargestValue(options.format);
   if (!options.power_of_two) return scale;
@@ -26,13 +45,14 @@ MOED_HOST_DEVICE float ScaleFor(float magnitude, const QuantizationOptions& opti
 }
 
 // Weighs (if the map says so), activates, rotates and quantizes each token into each of its rows.
-// Any NaN is stored as 0x7F in FP8. Quantize itself uses a map without slot_rows.
+// Any NaN is stored as 0x7F in FP8. Quantize itself uses a map without slot_rows. The activation
+// is none or kSiluMul, and the Hadamard size 0 or kHadamardSize.
 struct QuantizeStage {
   RowMap map;
-  QuantizationOptions options;  // group_size is `width` or more for kPerRow
+  Recipe options;
   const void* x = nullptr;
   DType dtype = DType::kNone;
-  int width = 0;   // of y; x is twice as wide with an activation
+  int width = 0;   // the values in a row of y; x is twice as wide with a gated activation
   int groups = 0;  // computed scales in a row; UE8M0 bytes past the last are zero
   FloatArray given_scales;
   int num_given_scales = 0;
@@ -70,5 +90,65 @@ struct QuantizeStage {
 };
 void RunOnCpu(const QuantizeStage& stage, ThreadPool* threads);
 void RunOnCuda(const QuantizeStage& stage, CudaQueue& queue);
+
+// The same with any Hadamard size and any activation.
+struct GeneralQuantizeStage : QuantizeStage {
+  bool interleaved = false;
+  float limit = 0;
+  float alpha = 0;
+};
+void RunOnCpu(const GeneralQuantizeStage& stage, ThreadPool* threads);
+
+// A stage's activation, in the form that the expert layer's code takes.
+struct ActivationOf {
+  MOED_HOST_DEVICE explicit ActivationOf(const GeneralQuantizeStage& stage)
+      : activation(static_cast<ExpertActivation>(static_cast<int>(stage.options.activation) - 1)),
+        limit(stage.limit),
+        alpha(stage.alpha) {}
+
+  ExpertActivation activation;
+  float limit;
+  float alpha;
+};
+static_assert(NamesOf(Activation{}).size() == NamesOf(ExpertActivation{}).size() + 1);
+
+constexpr int kSwizzledRows = 128;
+constexpr int kSwizzledColumns = 4;
+
+// The same for a block format, whose scales are bytes. The map has no scales.
+struct BlockQuantizeStage {
+  GeneralQuantizeStage rows;
+  uint8_t* scales = nullptr;
+
+  MOED_HOST_DEVICE bool swizzled() const {
+    return rows.options.scale_layout == ScaleLayout::kSwizzled;
+  }
+  MOED_HOST_DEVICE int ScaleColumns() const {
+    return swizzled() ? RoundUp(rows.groups, kSwizzledColumns) : rows.groups;
+  }
+  MOED_HOST_DEVICE int64_t ScaleAt(int64_t row, int block) const {
+    if (!swizzled()) return row * rows.groups + block;
+    const int64_t within = row % kSwizzledRows;
+    const int column = block % kSwizzledColumns;
+    const int64_t tile = (row - within) * ScaleColumns() + int64_t{block - column} * kSwizzledRows;
+    return tile + within % 32 * 16 + within / 32 * kSwizzledColumns + column;
+  }
+
+  // Stores a row's ScaleColumns() scales, or zeros for null.
+  void WriteScales(int64_t row, const uint8_t* codes) const {
+    if (scales == nullptr) return;
+    uint8_t* to = scales + ScaleAt(row, 0);
+    if (!swizzled()) {
+      codes == nullptr ? memset(to, 0, rows.groups) : memcpy(to, codes, rows.groups);
+      return;
+    }
+    for (int64_t block = 0, blocks = rows.groups; block < blocks; block += kSwizzledColumns) {
+      uint32_t word = 0;
+      if (codes != nullptr) memcpy(&word, codes + block, sizeof(word));
+      memcpy(to + block * kSwizzledRows, &word, sizeof(word));
+    }
+  }
+};
+void RunOnCpu(const BlockQuantizeStage& stage, ThreadPool* threads);
 
 }  // namespace moed::internal

@@ -8,7 +8,7 @@ from moed._options import Arguments
 
 _WIDER = dict.fromkeys(["int8", "uint8", "int16", "uint16"], "int32") | {"uint32": "int64"}
 # An op that only moves these dtypes can move them as bytes.
-_MOVED_AS_BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_MOVED_AS_BYTES = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 _MOVING_OPS = ("permute", "dispatch", "sort_chunks")
 _MOVED_TO = {"x": "y", "x_scales": "row_scales"}
 

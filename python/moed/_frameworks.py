@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+E2M1_PAIRS = "float4_e2m1fn_x2"  # NumPy has no such dtype, so uint8 stands for it
+
 
 @dataclass(frozen=True)
 class Framework:
@@ -80,6 +82,8 @@ def _numpy() -> Framework:
     name_of = cache(str)
 
     def dtype_of(name: str) -> Any:
+        if name == E2M1_PAIRS:
+            return np.dtype(np.uint8)
         if hasattr(np, name):
             return np.dtype(name)
         import ml_dtypes

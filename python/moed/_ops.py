@@ -149,7 +149,7 @@ def quantize(
     want: Sequence[str] = (),
     out: Mapping[str, Array] | None = None,
 ) -> QuantizeResult[Array]:
-    """Stores `x` [T, H] in eight bits: by default FP8 E4M3, with a scale for each 128 values.
+    """Stores `x` [T, H] in 8 or 4 bits: by default FP8 E4M3, with a scale for each 128 values.
 
     With `counts` [L], each of L experts has T / L rows, of which only the first are read. The rest
     give zeros, or with `skip_padding` stay unwritten.

@@ -76,9 +76,9 @@ class Layout:
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
-    """How rows are stored in eight bits."""
+    """How rows are stored in eight or four bits. The presets take any other field as a keyword."""
 
-    format: Literal["fp8_e4m3", "fp8_e5m2", "int8"] = "fp8_e4m3"
+    format: Literal["fp8_e4m3", "fp8_e5m2", "int8", "mxfp8", "mxfp4", "nvfp4"] = "fp8_e4m3"
     _: KW_ONLY
     hadamard: int = 0
     hadamard_in_f32: bool = False
@@ -86,9 +86,29 @@ class Quantization:
     group_size: int = 128
     min_magnitude: float = 1e-10
     power_of_two: bool = False
-    scale_layout: Literal["row_major", "transposed", "transposed_ue8m0"] = "row_major"
-    activation: Literal["none", "silu_mul"] = "none"
+    scale_layout: Literal["row_major", "transposed", "transposed_ue8m0", "swizzled"] = "row_major"
+    activation: Literal[
+        "none", "silu_mul", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"
+    ] = "none"
     rows_per_expert: int = 0
+    limit: float = 0.0
+    alpha: float = 1.702
+    interleaved: bool = False
+
+    @classmethod
+    def mxfp8(cls, **options: Any) -> "Quantization":
+        """E4M3, with an E8M0 scale for each 32 values."""
+        return cls("mxfp8", **{"group_size": 32, **options})
+
+    @classmethod
+    def mxfp4(cls, **options: Any) -> "Quantization":
+        """Pairs of E2M1, with an E8M0 scale for each 32 values."""
+        return cls("mxfp4", **{"group_size": 32, **options})
+
+    @classmethod
+    def nvfp4(cls, **options: Any) -> "Quantization":
+        """Pairs of E2M1, with an E4M3 scale for each 16 values, under the call's `scales`."""
+        return cls("nvfp4", **{"group_size": 16, **options})
 
 
 ExpertActivation = Literal["silu", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"]

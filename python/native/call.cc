@@ -120,7 +120,7 @@ void Call::TakeGivenOutputs(nb::handle out, Fields outputs) {
     const size_t index = IndexOfOutput("out", key, outputs);
     const Field& field = outputs.list[index];
     const Framework& framework = Framework::Of(field.name, given);
-    const View view = CheckedView(field.name, framework, given);
+    View view = CheckedView(field.name, framework, given);
     if (!view.contiguous || !view.writable || framework.NeedsGradient(given)) {
       Raise(PyExc_ValueError, field.name, ": the tensor in `out` ",
             !view.contiguous ? "is not contiguous or is negated"
@@ -128,6 +128,10 @@ void Call::TakeGivenOutputs(nb::handle out, Fields outputs) {
                              : "requires a gradient");
     }
     Tensor& tensor = field.In(outputs.values);
+    // NumPy has no dtype for pairs of E2M1, so bytes stand for them.
+    if (tensor.dtype == DType::kF4E2M1x2 && view.tensor.dtype == DType::kU8) {
+      view.tensor.dtype = tensor.dtype;
+    }
     Check(internal::CheckOutput(field.name, view.tensor, tensor));
     tensor = view.tensor;
     memory.Add(field.name, tensor, /*written=*/true);

@@ -51,6 +51,7 @@ class Call {
   void Run(Launch launch);
 
   const nb::dict& results() const { return results_; }
+  Device device() const { return device_; }
 
  private:
   void TakeGivenOutputs(nb::handle out, Fields outputs);

@@ -26,7 +26,7 @@ namespace {
 DType FromDlpack(const nb::dlpack::dtype& dtype) {
   for (const DTypeInfo& info : kOpDTypes) {
     if (dtype.code == static_cast<uint8_t>(info.encoding) && dtype.bits == info.bits &&
-        dtype.lanes == 1) {
+        dtype.lanes == info.lanes) {
       return info.dtype;
     }
   }

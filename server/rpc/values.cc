@@ -53,6 +53,18 @@ std::optional<SmallFloat> SmallFloatOf(DType dtype) {
   return std::nullopt;
 }
 
+constexpr int kE8m0Nan = 255;
+constexpr int kE8m0Bias = 127;
+
+bool StoreE8m0(double value, char* to) {
+  int exponent = 0;
+  const bool is_power = std::frexp(value, &exponent) == 0.5 && std::abs(exponent - 1) <= kE8m0Bias;
+  *to = static_cast<char>(is_power ? exponent - 1 + kE8m0Bias : kE8m0Nan);
+  return is_power || std::isnan(value);
+}
+
+double LoadE8m0(uint8_t code) { return code == kE8m0Nan ? NAN : std::ldexp(1.0, code - kE8m0Bias); }
+
 // Calls `use` with a value of the C++ type that holds `dtype`, which is not a SmallFloat.
 auto WithNativeType(DType dtype, auto use) {
   if (dtype == DType::kF32) return use(float{});
@@ -83,6 +95,7 @@ bool StoreValue(double value, DType dtype, char* to) {
     if (bits) std::memcpy(to, &*bits, SizeOf(dtype));
     return bits.has_value();
   }
+  if (dtype == DType::kF8E8M0) return StoreE8m0(value, to);
   if (dtype == DType::kBool && value > 1) return false;
   return WithNativeType(dtype, [&]<class T>(T stored) {
     if (!Holds<T>(value)) return false;
@@ -98,6 +111,7 @@ double LoadValue(DType dtype, const char* from) {
     std::memcpy(&bits, from, SizeOf(dtype));
     return format->Decode(bits);
   }
+  if (dtype == DType::kF8E8M0) return LoadE8m0(*from);
   return WithNativeType(dtype, [&](auto stored) {
     std::memcpy(&stored, from, sizeof(stored));
     return static_cast<double>(stored);

@@ -26,6 +26,19 @@ TEST(Safetensors, WhatIsWrittenIsReadBack) {
   EXPECT_EQ(Value(ReadFile(path)).find(tensors.at("wide").data()) % 8, 0);
 }
 
+TEST(Safetensors, AFileCountsE2m1ValuesAndTheApiPairs) {
+  const Scratch scratch;
+  const v1::Tensor pairs = RawTensor(v1::DTYPE_F4_E2M1_X2, {1, 2}, "\x97\x52");
+  const v1::Tensor scales = RawTensor(v1::DTYPE_F8_E8M0, {2}, "\x7E\x81");
+  const std::string path = scratch.Save("a", {{"pairs", pairs}, {"scales", scales}});
+  EXPECT_THAT(Value(ReadFile(path)), testing::HasSubstr(R"("dtype":"F4","shape":[1,4])"));
+  Tensors read = LoadTensors(path);
+  EXPECT_EQ(OneLine(read["pairs"]), OneLine(pairs));
+  EXPECT_THAT(Value(ToFloats(read["pairs"])), testing::ElementsAre(6, -0.5, 1, 3));
+  EXPECT_THAT(Value(ToFloats(read["scales"])), testing::ElementsAre(0.5, 4));
+  EXPECT_TRUE(IsInvalid(cli::ToTensor({"F4", {2, 1}}, "a"), "even last size"));
+}
+
 TEST(Safetensors, WhatMoedCannotTakeIsAnErrorOnlyWhenUsed) {
   EXPECT_TRUE(IsInvalid(cli::ToTensor({"C64", {1}}, "12345678"), "dtype C64"));
   EXPECT_TRUE(IsInvalid(cli::ToTensor({"U8", {2147483648, 0}}, ""), "2147483648"));

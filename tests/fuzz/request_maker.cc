@@ -146,7 +146,7 @@ class RequestMaker {
     if (name == "layer" && !choose_.OneIn(16)) return choose_.Below(2);
     if (name == "num_experts" && !choose_.Mischief()) return experts_;
     if (choose_.OneIn(16)) return OddInt();
-    if (name == "hadamard") return 32;
+    if (name == "hadamard") return choose_.Among({32, 16, 32, 64});
     return choose_.Among({1, 2, 4, 0, 3, 8, 16, 32, 128, experts_, rows_, tokens_ * top_k_});
   }
 

@@ -200,6 +200,10 @@ TEST(ChecksTest, Permute) {
   EXPECT_REFUSED("quantization.rows_per_expert", options.layout.align = 4,
                  options.quantization.emplace().rows_per_expert = 4,
                  options.quantization->scale_layout = ScaleLayout::kTransposed);
+  EXPECT_REFUSED("quantization.scale_layout", in.x.shape[1] = 32, options.layout.align = 64,
+                 options.quantization.emplace().format = Format::kMxfp8,
+                 options.quantization->scale_layout = ScaleLayout::kSwizzled);
+  EXPECT_REFUSED("scales", in.x.shape[1] = 32, in.scales = {kF32, {7}}, options.quantization.emplace().format = Format::kNvfp4);
   EXPECT_REFUSED("unused_rows", options.unused_rows = static_cast<UnusedRows>(9));
   EXPECT_REFUSED("slot_rows", in.row_tokens = {kI32, {6}});
   EXPECT_REFUSED("transpose_scales", options.transpose_scales = true, in.x_scales = {kU8, {3, 4}});
@@ -241,6 +245,27 @@ TEST(ChecksTest, Quantize) {
   EXPECT_REFUSED("scales", options.quantization.scaling = Scaling::kStatic);
   EXPECT_REFUSED("ids", options.quantization.scaling = Scaling::kPerExpert,
                  in.scales = {kF32, {4}});
+}
+
+TEST(ChecksTest, BlockFormats) {
+  const Valid<Quantize> valid = {{{.format = Format::kNvfp4}}, {.x = {kF16, {12, 2048}}}};
+  EXPECT_REFUSED("quantization.format", in.x.shape[1] = 24);
+  EXPECT_REFUSED("quantization.group_size", options.quantization.group_size = 32);
+  EXPECT_REFUSED("quantization.scaling", options.quantization.scaling = Scaling::kPerRow);
+  EXPECT_REFUSED("quantization.min_magnitude", options.quantization.min_magnitude = 1);
+  EXPECT_REFUSED("quantization.power_of_two", options.quantization.power_of_two = true);
+  EXPECT_REFUSED("quantization.scale_layout", options.quantization.scale_layout = ScaleLayout::kTransposed);
+  EXPECT_REFUSED("quantization.scale_layout", options.quantization = {.scale_layout = ScaleLayout::kSwizzled});
+  EXPECT_REFUSED("quantization.scale_layout", in.counts = {kI32, {2}}, options.quantization.scale_layout = ScaleLayout::kSwizzled);
+  EXPECT_REFUSED("scales", in.scales = {kF32, {1}}, options.quantization.format = Format::kMxfp4);
+  EXPECT_REFUSED("scales", in.scales = {kI32, {1}});
+  EXPECT_REFUSED("ids", in.scales = {kF32, {4}});
+  for (const int size : {8, 48, 1024}) {
+    EXPECT_REFUSED("quantization.hadamard", options.quantization.hadamard = size);
+  }
+  EXPECT_REFUSED("quantization.limit", options.quantization.limit = 7);
+  EXPECT_REFUSED("quantization.alpha", options.quantization.alpha = NAN);
+  EXPECT_REFUSED("quantization.interleaved", options.quantization.interleaved = true);
 }
 
 TEST(ChecksTest, Unpermute) {

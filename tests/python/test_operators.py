@@ -74,6 +74,12 @@ CALLS = {
     "quantize per expert": lambda b: moed.quantize(
         b["x"], Quantization(scaling="per_expert"), scales=b["scales"], ids=b["ids"]
     ),
+    "nvfp4 per expert": lambda b: moed.quantize(
+        b["x"], Quantization.nvfp4(scale_layout="swizzled"), scales=b["scales"], ids=b["ids"]
+    ),
+    "dispatch as mxfp4": lambda b: moed.dispatch(
+        b["x"], b["logits"], ROUTER, quantization=Quantization.mxfp4(activation="gelu")
+    ),
     "dispatch": lambda b: moed.dispatch(b["x"], b["logits"], ROUTER, weigh_input=True),
     "dispatch and quantize": lambda b: moed.dispatch(
         b["x"], b["logits"], ROUTER, Layout(align=4), quantization=TRANSPOSED

@@ -67,7 +67,9 @@ double Decode(DType dtype, uint64_t bits) {
   }
   if (dtype == DType::kF32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
   if (dtype == DType::kF64) return std::bit_cast<double>(bits);
-  if (dtype == DType::kU8 || dtype == DType::kBool) return static_cast<uint8_t>(bits);
+  const auto byte = static_cast<uint8_t>(bits);
+  if (dtype == DType::kF8E8M0) return byte == 255 ? NAN : PowerOfTwo(byte - 127);
+  if (dtype == DType::kU8 || dtype == DType::kBool || dtype == DType::kF4E2M1x2) return byte;
   const int unused = 64 - 8 * SizeOf(dtype);
   return static_cast<double>(static_cast<int64_t>(bits << unused) >> unused);
 }

@@ -9,7 +9,7 @@ namespace moed::reference {
 
 bool IsFloat(DType dtype);
 
-// The value of an element whose bytes are the low ones of `bits`.
+// The value of an element whose bytes are the low ones of `bits`. A pair of E2M1 is its byte.
 double Decode(DType dtype, uint64_t bits);
 
 // Rounds to nearest even. FP8 and I8 saturate, I8 at +-127; other floats overflow to infinity.

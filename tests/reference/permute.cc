@@ -63,7 +63,7 @@ void AddRowWeights(const Slots& slots, const std::vector<Move>& moves, int64_t r
 
 bool HasTransposedScales(const RowOptions& options) {
   if (!options.quantization) return options.transpose_scales;
-  return options.quantization->scale_layout != ScaleLayout::kRowMajor;
+  return IsTransposed(options.quantization->scale_layout);
 }
 
 // Calls `visit(name, index)` for each element of `row` in the outputs that have rows.
@@ -74,6 +74,10 @@ void VisitRow(const RowOptions& options, int64_t row, const Answer& answer, Visi
     const Shape& shape = answer[name].shape();
     if (name == "row_scales" && HasTransposedScales(options)) {
       for (int64_t word = 0; word < shape[0]; ++word) visit(name, word * shape[1] + row);
+    } else if (name == "row_scales" && options.quantization && row < shape[0]) {
+      for (int64_t group = 0; group < shape[1]; ++group) {
+        visit(name, BlockScaleAt(*options.quantization, shape, row, group));
+      }
     } else if (row < shape[0]) {
       const int64_t width = shape.rank() == 2 ? shape[1] : 1;
       for (int64_t h = 0; h < width; ++h) visit(name, row * width + h);

@@ -4,7 +4,7 @@
 namespace moed::reference {
 
 Answer Compute(const Quantize::Options& options, const Quantize::Inputs& inputs) {
-  const bool per_expert = options.quantization.scaling == Scaling::kPerExpert;
+  const bool per_expert = UsesExpertScales(options.quantization, inputs.scales);
   const int64_t copies = per_expert && inputs.ids.shape.rank() == 2 ? inputs.ids.shape[1] : 1;
   const int64_t rows = inputs.x.shape[0] * copies;
   Answer answer;

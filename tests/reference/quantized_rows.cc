@@ -1,32 +1,54 @@
 #include "moed/tests/reference/quantized_rows.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numbers>
 #include <utility>
 
+#include "moed/tests/reference/block_formats.h"
 #include "moed/tests/reference/numbers.h"
 
 namespace moed::reference {
 namespace {
 
-constexpr size_t kBlock = 32;
+bool IsFourBits(Format format) { return format == Format::kMxfp4 || format == Format::kNvfp4; }
 
 DType DTypeOf(Format format) {
+  if (IsFourBits(format)) return DType::kF4E2M1x2;
   if (format == Format::kInt8) return DType::kI8;
-  return format == Format::kFp8E4M3 ? DType::kF8E4M3 : DType::kF8E5M2;
+  return format == Format::kFp8E5M2 ? DType::kF8E5M2 : DType::kF8E4M3;
 }
 
-std::vector<float> SiluMul(const std::vector<float>& values) {
-  std::vector<float> activated(values.size() / 2);
+double TimesLogistic(double g, double argument) { return g / (1 + std::exp(-argument)); }
+
+// What multiplies u, for an activation with a gate.
+double GateFactor(const QuantizationOptions& options, double g, double limit) {
+  if (options.activation == Activation::kCappedSilu) return std::min(TimesLogistic(g, g), limit);
+  g = std::min(g, limit);
+  if (options.activation == Activation::kGelu) return g * std::erfc(-g / std::numbers::sqrt2) / 2;
+  if (options.activation == Activation::kGeluTanh) {
+    return TimesLogistic(g, std::sqrt(8 / std::numbers::pi) * (g + 0.044715 * g * g * g));
+  }
+  return TimesLogistic(g, options.activation == Activation::kSwigluOai ? options.alpha * g : g);
+}
+
+std::vector<float> ActivatedRow(const QuantizationOptions& options, const std::vector<float>& row) {
+  const double limit = options.limit == 0 ? HUGE_VAL : options.limit;
+  const bool gated = options.activation != Activation::kReluSquared;
+  std::vector<float> activated(row.size() / (gated ? 2 : 1));
   for (size_t i = 0; i < activated.size(); ++i) {
-    const double gate = values[i];
-    activated[i] = gate / (1 + std::exp(-gate)) * values[activated.size() + i];
+    const size_t at = options.interleaved ? 2 * i + 1 : row.size() - activated.size() + i;
+    double u = std::clamp<double>(row[at], -limit, limit);
+    if (options.activation == Activation::kSwigluOai) u += 1;
+    activated[i] = gated ? GateFactor(options, row[options.interleaved ? 2 * i : i], limit) * u
+                         : std::pow(std::max(u, 0.0), 2);
   }
   return activated;
 }
 
-void Rotate(DType rounding, std::vector<float>& values) {
-  for (size_t stride = 1; stride < kBlock; stride *= 2) {
+void Rotate(size_t block, DType rounding, std::vector<float>& values) {
+  for (size_t stride = 1; stride < block; stride *= 2) {
     for (size_t i = 0; i < values.size(); ++i) {
       if ((i & stride) != 0) continue;
       const float sum = values[i] + values[i + stride];
@@ -41,10 +63,13 @@ float FiniteMagnitude(float value) { return std::isfinite(value) ? std::abs(valu
 
 // How far a kernel's activated value may be from ours. A rotation spreads an error over its block,
 // and where it rounds to 16 bits, a small error can tip a rounding at each level.
-std::vector<float> ActivationErrors(const std::vector<float>& values, bool rotated,
-                                    DType rounding) {
-  const size_t block = rotated ? kBlock : 1;
-  const float share = !rotated ? 1e-5F : rounding == DType::kF32 ? 1e-4F : 0x1p-6F;
+std::vector<float> ActivationErrors(const std::vector<float>& values,
+                                    const QuantizationOptions& options, DType rounding) {
+  const bool rotated = options.hadamard != 0;
+  const size_t block = rotated ? options.hadamard : 1;
+  // The other activations' exponents are rounded before they are raised.
+  const float alone = options.activation == Activation::kSiluMul ? 1e-5F : 4e-5F;
+  const float share = !rotated ? alone : rounding == DType::kF32 ? 1e-4F : 0x1p-6F;
   std::vector<float> errors;
   for (size_t begin = 0; begin < values.size(); begin += block) {
     float largest = 0;
@@ -71,8 +96,24 @@ std::vector<float> ReadRow(const Tensor& x, int64_t token, std::optional<float> 
   for (int64_t h = 0; h < x.shape[1]; ++h) {
     values[h] = ValueAt(x, token * x.shape[1] + h);
     if (weight) values[h] = RoundTo(x.dtype, values[h] * *weight);
+    if (!std::isnan(values[h])) continue;
+    // A block format shows a NaN's bits.
+    const uint32_t bits = BitsAt(x, token * x.shape[1] + h) << (x.dtype == DType::kBF16 ? 16 : 0);
+    values[h] = weight || x.dtype == DType::kF16 ? PlainNan() : std::bit_cast<float>(bits);
   }
   return values;
+}
+
+bool UsesExpertScales(const QuantizationOptions& options, const Tensor& given_scales) {
+  return options.scaling == Scaling::kPerExpert || given_scales.shape.elements() > 1;
+}
+
+int64_t BlockScaleAt(const QuantizationOptions& options, const Shape& scales, int64_t row,
+                     int64_t block) {
+  if (options.scale_layout != ScaleLayout::kSwizzled) return row * scales[1] + block;
+  // The bytes are an array [row tiles, column tiles, 32, 4, 4].
+  const int64_t tile = row / 128 * (scales[1] / 4) + block / 4;
+  return ((tile * 32 + row % 32) * 4 + row % 128 / 32) * 4 + block % 4;
 }
 
 QuantizedRows::QuantizedRows(const QuantizationOptions& options, const Tensor& x,
@@ -83,11 +124,21 @@ QuantizedRows::QuantizedRows(const QuantizationOptions& options, const Tensor& x
       given_scales_(given_scales),
       scales_name_(std::move(scales_name)),
       answer_(answer),
+      width_(x.shape[1] / (IsGated(options.activation) ? 2 : 1)),
       y_(answer.Add("y", DTypeOf(options.format),
-                    {rows, x.shape[1] / (options.activation == Activation::kNone ? 1 : 2)})),
-      group_size_(options.scaling == Scaling::kPerGroup ? options.group_size : y_.shape()[1]) {
+                    {rows, width_ / (IsFourBits(options.format) ? 2 : 1)})),
+      group_size_(options.scaling == Scaling::kPerGroup ? options.group_size : width_) {
+  if (IsBlockFormat(options.format)) {
+    const bool nvfp4 = options.format == Format::kNvfp4;
+    group_size_ = nvfp4 ? 16 : 32;
+    const int64_t blocks = width_ / group_size_;
+    const bool swizzled = options.scale_layout == ScaleLayout::kSwizzled;
+    answer.Add(scales_name_, nvfp4 ? DType::kF8E4M3 : DType::kF8E8M0,
+               swizzled ? Shape{RoundUp(rows, 128), RoundUp(blocks, 4)} : Shape{rows, blocks});
+    return;
+  }
   if (!ComputesScales()) return;
-  const int64_t groups = CeilDiv(y_.shape()[1], group_size_);
+  const int64_t groups = CeilDiv(width_, group_size_);
   if (options.scale_layout == ScaleLayout::kRowMajor) {
     answer.Add(scales_name_, DType::kF32, {rows, groups});
     return;
@@ -101,13 +152,17 @@ QuantizedRows::QuantizedRows(const QuantizationOptions& options, const Tensor& x
 }
 
 void QuantizedRows::Write(int64_t row, std::vector<float> values, int64_t expert) {
-  const bool activated = options_.activation == Activation::kSiluMul;
+  const bool activated = options_.activation != Activation::kNone;
   const DType rounding = options_.hadamard_in_f32 ? DType::kF32 : x_dtype_;
-  if (activated) values = SiluMul(values);
-  if (options_.hadamard != 0) Rotate(rounding, values);
-  const std::vector<float> errors = activated
-                                        ? ActivationErrors(values, options_.hadamard != 0, rounding)
-                                        : std::vector<float>(values.size());
+  if (activated) values = ActivatedRow(options_, values);
+  Rotate(options_.hadamard, rounding, values);
+  if (activated || options_.hadamard != 0) {
+    std::ranges::replace_if(
+        values, [](float value) { return std::isnan(value); }, PlainNan());
+  }
+  const std::vector<float> errors =
+      activated ? ActivationErrors(values, options_, rounding) : std::vector<float>(values.size());
+  if (IsBlockFormat(options_.format)) return WriteBlocks(row, values, errors, expert);
   const int64_t width = std::ssize(values);
   for (int64_t begin = 0; begin < width; begin += group_size_) {
     const int64_t end = std::min(begin + group_size_, width);
@@ -124,12 +179,45 @@ void QuantizedRows::Write(int64_t row, std::vector<float> values, int64_t expert
   }
 }
 
+// Where an activation's error could change a code, any will do.
+void QuantizedRows::WriteBlocks(int64_t row, const std::vector<float>& values,
+                                const std::vector<float>& errors, int64_t expert) {
+  const std::optional<float> outer = given_scales_ ? GivenScale(expert) : 1.0F;
+  if (!outer) return;
+  HostTensor& scales = answer_.tensors.at(scales_name_);
+  const int per_byte = IsFourBits(options_.format) ? 2 : 1;
+  for (int64_t begin = 0; begin < width_; begin += group_size_) {
+    float magnitude = 0;
+    float error = 0;
+    for (int64_t h = begin; h < begin + group_size_; ++h) {
+      magnitude = std::isnan(values[h]) ? NAN : std::max(magnitude, std::abs(values[h]));
+      error = std::max(error, errors[h]);
+    }
+    const BlockScale scale = ScaleOfBlock(options_, magnitude, *outer);
+    const int64_t at = BlockScaleAt(options_, scales.shape(), row, begin / group_size_);
+    scales.SetBits(at, scale.code);
+    const bool sure = ScaleOfBlock(options_, std::max(magnitude - error, 0.0F), *outer).code ==
+                      ScaleOfBlock(options_, magnitude + error, *outer).code;
+    if (!sure) answer_.Allow(scales_name_, at, INFINITY);
+    for (int64_t h = begin; h < begin + group_size_; ++h) {
+      const auto code = [&](float value) {
+        return CodeInBlock(options_.format, value, scale.factor);
+      };
+      const int64_t byte = (row * width_ + h) / per_byte;
+      y_.SetBits(byte, BitsAt(y_.view(), byte) | code(values[h]) << h % per_byte * 4);
+      if (!sure || (errors[h] > 0 && code(values[h] - errors[h]) != code(values[h] + errors[h]))) {
+        answer_.Allow("y", byte, INFINITY);
+      }
+    }
+  }
+}
+
 bool QuantizedRows::ComputesScales() const {
   return options_.scaling == Scaling::kPerGroup || options_.scaling == Scaling::kPerRow;
 }
 
 std::optional<float> QuantizedRows::GivenScale(int64_t expert) {
-  const int64_t at = options_.scaling == Scaling::kStatic ? 0 : expert;
+  const int64_t at = UsesExpertScales(options_, given_scales_) ? expert : 0;
   if (at < 0 || at >= given_scales_.shape.elements()) return std::nullopt;
   const double scale = ValueAt(given_scales_, at);
   if (scale > 0 && std::isfinite(scale)) return scale;

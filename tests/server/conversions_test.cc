@@ -102,6 +102,9 @@ TEST(Options, EveryQuantizationFieldArrives) {
       {"format: FORMAT_FP8_E4M3", {.format = Format::kFp8E4M3}},
       {"format: FORMAT_FP8_E5M2", {.format = Format::kFp8E5M2}},
       {"format: FORMAT_INT8", {.format = Format::kInt8}},
+      {"format: FORMAT_MXFP8", {.format = Format::kMxfp8}},
+      {"format: FORMAT_MXFP4", {.format = Format::kMxfp4}},
+      {"format: FORMAT_NVFP4", {.format = Format::kNvfp4}},
       {"hadamard: 32", {.hadamard = 32}},
       {"hadamard_in_f32: true", {.hadamard_in_f32 = true}},
       {"scaling: SCALING_PER_GROUP", {.scaling = Scaling::kPerGroup}},
@@ -116,6 +119,15 @@ TEST(Options, EveryQuantizationFieldArrives) {
       {"scale_layout: SCALE_LAYOUT_TRANSPOSED", {.scale_layout = ScaleLayout::kTransposed}},
       {"scale_layout: SCALE_LAYOUT_TRANSPOSED_UE8M0",
        {.scale_layout = ScaleLayout::kTransposedUe8m0}},
+      {"scale_layout: SCALE_LAYOUT_SWIZZLED", {.scale_layout = ScaleLayout::kSwizzled}},
+      {"limit: 7", {.limit = 7}},
+      {"alpha: 0", {.alpha = 0}},
+      {"interleaved: true", {.interleaved = true}},
+      {"activation: ACTIVATION_SWIGLU_OAI", {.activation = Activation::kSwigluOai}},
+      {"activation: ACTIVATION_CAPPED_SILU", {.activation = Activation::kCappedSilu}},
+      {"activation: ACTIVATION_GELU", {.activation = Activation::kGelu}},
+      {"activation: ACTIVATION_GELU_TANH", {.activation = Activation::kGeluTanh}},
+      {"activation: ACTIVATION_RELU_SQUARED", {.activation = Activation::kReluSquared}},
       {"activation: ACTIVATION_NONE", {.activation = Activation::kNone}},
       {"activation: ACTIVATION_SILU_MUL", {.activation = Activation::kSiluMul}}};
   ExpectSettings(*v1::Quantization::descriptor(), settings, [](const std::string& text) {
@@ -223,11 +235,22 @@ TEST(Values, SmallFloatsAgreeWithTheReferenceOnEveryPatternAndTie) {
 
 TEST(Values, ThoseThatDoNotFitAreRefused) {
   const std::vector<std::tuple<DType, double, double>> fits_and_not = {
-      {DType::kF16, 65519, 65520},    {DType::kF8E4M3, 464, 465},   {DType::kF8E4M3, NAN, INFINITY},
-      {DType::kBF16, 3e38, 3.4e38},   {DType::kBool, 1, 2},         {DType::kBool, 0, -1},
-      {DType::kI8, -128, 128},        {DType::kU8, 255, 256},       {DType::kI16, 32767, -32769},
-      {DType::kI32, -0x1p31, 0x1p31}, {DType::kI32, 1, NAN},        {DType::kI32, 2, 2.5},
-      {DType::kI64, -0x1p63, 0x1p63}, {DType::kF32, INFINITY, 1e39}};
+      {DType::kF16, 65519, 65520},
+      {DType::kF8E4M3, 464, 465},
+      {DType::kF8E4M3, NAN, INFINITY},
+      {DType::kBF16, 3e38, 3.4e38},
+      {DType::kBool, 1, 2},
+      {DType::kBool, 0, -1},
+      {DType::kI8, -128, 128},
+      {DType::kU8, 255, 256},
+      {DType::kI16, 32767, -32769},
+      {DType::kI32, -0x1p31, 0x1p31},
+      {DType::kI32, 1, NAN},
+      {DType::kI32, 2, 2.5},
+      {DType::kI64, -0x1p63, 0x1p63},
+      {DType::kF32, INFINITY, 1e39},
+      {DType::kF8E8M0, 0x1p-127, 0x1p-128},
+      {DType::kF8E8M0, NAN, 3}};
   for (const auto& [dtype, fits, does_not] : fits_and_not) {
     EXPECT_NE(Stored(fits, dtype), -1) << NameOf(dtype) << " " << fits;
     EXPECT_EQ(Stored(does_not, dtype), -1) << NameOf(dtype) << " " << does_not;

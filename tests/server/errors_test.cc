@@ -55,12 +55,12 @@ std::vector<BadCall> BadOptions() {
       {"load_counter", "Route", "load_counter: \"" + std::string(129, 'a') + "\"" + routed},
       {"router.score: 9", "Route", "router { score: 9 }"},
       {"ids_dtype: -1", "Dispatch", "ids_dtype: -1"},
-      {"x_dtype: 13", "Unpermute", "x_dtype: 13"},
+      {"x_dtype: 15", "Unpermute", "x_dtype: 15"},
       {"layout.drop: 3", "Plan", "layout { drop: 3 }"},
       {"quantization.format: 257", "Quantize", "quantization { format: 257 }"},
       {"quantization.scaling: 5", "Permute", "quantization { scaling: 5 }"},
-      {"quantization.scale_layout: 4", "Dispatch", "quantization { scale_layout: 4 }"},
-      {"quantization.activation: 3", "Quantize", "quantization { activation: 3 }"},
+      {"quantization.scale_layout: 5", "Dispatch", "quantization { scale_layout: 5 }"},
+      {"quantization.activation: 8", "Quantize", "quantization { activation: 8 }"},
   };
 }
 

@@ -150,6 +150,62 @@ TEST_P(Ops, TimingComesOnRequest) {
 
 MOED_TEST_ON(Ops, "cpu", "fake", "cuda");
 
+// Calls that have no CUDA kernels.
+class CpuOnlyOps : public Ops {
+ protected:
+  // A GPU must refuse the call by naming `field`, and go on serving.
+  void ExpectAnsweredOrRefused(const OpCase& call, const std::string& field) {
+    if (!HasGraphs()) {
+      EXPECT_OK(Check(call));
+      return;
+    }
+    fake().gpu_context = true;
+    for (int repeat = 0; repeat < 3; ++repeat) {  // a repeated call would be captured
+      const absl::Status status = StatusOf(call);
+      EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
+      EXPECT_THAT(std::string(status.message()),
+                  testing::AllOf(testing::StartsWith(field), testing::HasSubstr("only on the CPU")));
+    }
+    fake().gpu_context = false;
+    EXPECT_OK(Check(RouteCase(3, 1)));
+  }
+};
+
+TEST_P(CpuOnlyOps, Quantization) {
+  Random random(1);
+  const HostTensor x = random.Normal(DType::kBF16, {5, 128});
+  for (const std::string format : {"MXFP8", "MXFP4", "NVFP4"}) {
+    ExpectAnsweredOrRefused({"Quantize", "quantization { format: FORMAT_" + format + " }", {{"x", x}}},
+                            "quantization.format");
+  }
+  ExpectAnsweredOrRefused({"Quantize", "quantization { hadamard: 128 }", {{"x", x}}}, "quantization.hadamard");
+  ExpectAnsweredOrRefused(
+      {"Quantize", "quantization { activation: ACTIVATION_SWIGLU_OAI limit: 1 interleaved: true }", {{"x", x}}},
+      "quantization.activation");
+  ExpectAnsweredOrRefused({"Dispatch",
+                           R"(router { top_k: 2 } layout { align: 128 }
+                              quantization { format: FORMAT_NVFP4 scale_layout: SCALE_LAYOUT_SWIZZLED })",
+                           {{"x", x},
+                            {"logits", random.Normal(DType::kF32, {5, 16})},
+                            {"scales", random.Uniform(DType::kF32, {16}, 0.01, 1)}}},
+                          "quantization.format");
+}
+
+MOED_TEST_ON(CpuOnlyOps, "cpu", "fake", "cuda");
+
+using ReadableBlocks = Ops;
+
+TEST_P(ReadableBlocks, HaveBytesForPairsAndFloatsForScales) {
+  std::string values = "24, -2, 4, 12";
+  for (int i = 4; i < 32; ++i) values += ", 0";
+  ExpectResponse({"Quantize", "quantization { format: FORMAT_MXFP4 } x { shape: [1, 32] floats: [" + values + "] }"},
+                 R"(y { shape: [1, 16] dtype: DTYPE_F4_E2M1_X2
+                        ints: [0x97, 0x52, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0] }
+                    scales { shape: [1, 1] dtype: DTYPE_F8_E8M0 floats: 4 })");
+}
+
+MOED_TEST_ON(ReadableBlocks, "cpu");
+
 using FullBatch = ServerTest;
 
 // Too large for the reference, so each row is compared with the token that it should hold.

@@ -19,14 +19,14 @@ def _defaults(op: str, arguments: Arguments) -> list[str]:
     if op == "route":
         return _choices(arguments) + (_PLAN if "layout" in given else [])
     if op == "permute":
-        rows = _rows(given, weighted="weights" in given or "packed" in given)
+        rows = _rows(arguments, weighted="weights" in given or "packed" in given)
         return rows + ([] if "slot_rows" in given else _PLAN)
     if op == "dispatch":
-        return _rows(given, weighted=True) + _choices(arguments) + _PLAN
+        return _rows(arguments, weighted=True) + _choices(arguments) + _PLAN
     if op == "quantize":
-        return ["y"] if "scales" in given else ["y", "scales"]
+        return ["y", "scales"] if _computes_scales(arguments) else ["y"]
     if op == "sort_chunks":
-        return [*_rows(given, weighted="weights" in given), "slot_rows"]
+        return [*_rows(arguments, weighted="weights" in given), "slot_rows"]
     return list(OPS[op].default_outputs)
 
 
@@ -35,6 +35,11 @@ def _choices(arguments: Arguments) -> list[str]:
     return ["weights", "ids"] + (["residual_weights"] if has_residual else [])
 
 
-def _rows(given: list[str], weighted: bool) -> list[str]:
-    scaled = "x_scales" in given or ("quantization" in given and "scales" not in given)
+def _computes_scales(arguments: Arguments) -> bool:
+    return getattr(arguments.get("quantization"), "scaling", None) not in ("static", "per_expert")
+
+
+def _rows(arguments: Arguments, weighted: bool) -> list[str]:
+    quantizes = arguments.get("quantization") is not None
+    scaled = _computes_scales(arguments) if quantizes else arguments.get("x_scales") is not None
     return ["y"] + (["row_weights"] if weighted else []) + (["row_scales"] if scaled else [])

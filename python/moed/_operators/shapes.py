@@ -63,6 +63,8 @@ def _with_batch(
             whole = {**concrete, "quantization": replace(quantization, rows_per_expert=0)}
             words = _native.describe(op, whole)[name][1][0]
             return [rows // run * words, run]
+        if layout == "swizzled":
+            return [(rows + 127) // 128 * 128, shape[1]]
         if layout != "row_major" or arguments.get("transpose_scales"):
             return [shape[0], (rows + 3) // 4 * 4]
         return [rows, shape[1]]
@@ -86,7 +88,9 @@ def _rows(op: str, arguments: Arguments, concrete: Arguments) -> Any:
     if op == "sort_chunks":
         return _tokens(arguments)
     if op == "quantize":
-        per_expert = getattr(arguments.get("quantization"), "scaling", None) == "per_expert"
+        quantization, scales = arguments.get("quantization"), arguments.get("scales")
+        per_expert = getattr(quantization, "scaling", None) == "per_expert"
+        per_expert = per_expert or (scales is not None and scales.numel() > 1)  # as in NVFP4
         return arguments["ids"].numel() if per_expert else _tokens(arguments)
     if arguments.get("row_tokens") is not None:
         return arguments["row_tokens"].shape[0]

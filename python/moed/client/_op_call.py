@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moed import _native
+from moed._frameworks import E2M1_PAIRS
 from moed._op_list import OPS
 from moed._options import GROUPS, Layout, check_router_inputs
 from moed._results import Result
@@ -23,7 +24,7 @@ from moed.client._servers import check_message_bytes
 # rows that are not in use, which a server leaves out or sets to zero.
 _LOCAL_ONLY = ("unused_rows", "max_choices", "skip_padding", "needs")
 
-_ROW_MAJOR = 1  # in ScaleLayout, after UNSPECIFIED and before the transposed ones
+_TRANSPOSED = (2, 3)  # in ScaleLayout
 
 _TENSOR = message_type("Tensor")
 
@@ -255,8 +256,8 @@ class OpCall:
         """The axis along which the server may return less than the output's bound."""
         if output != "row_scales" or not hasattr(self.request, "transpose_scales"):
             return 0
-        row_major = self.request.quantization.scale_layout <= _ROW_MAJOR
-        return int(self.request.transpose_scales or not row_major)
+        transposed = self.request.quantization.scale_layout in _TRANSPOSED
+        return int(self.request.transpose_scales or transposed)
 
     def _default_outputs(self, arguments: Mapping[str, Any]) -> list[str]:
         if self._op.name == "forward":  # describing it would take the server's weights
@@ -284,7 +285,10 @@ class OpCall:
         # In a buffer the server leaves no gaps, so only the first axis can have room to spare.
         axis = 0 if name in self.request.into else self._rows_axis(name)
         fits = _fits(shape, tuple(given.shape), axis)
-        if _arrays.find_dtype(name, given.dtype) != dtype or not fits:
+        held = _arrays.find_dtype(name, given.dtype)
+        if (held.name, dtype.name) == ("uint8", E2M1_PAIRS):
+            dtype = held
+        if held != dtype or not fits:
             raise ValueError(
                 f"out[{name!r}]: is {given.dtype} {list(given.shape)}, but the output is "
                 f"{dtype.name} {list(shape)}"

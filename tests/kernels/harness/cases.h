@@ -46,6 +46,12 @@ QuantizationOptions RandomQuantization(Random& random, int tokens, int width, in
                                        Tensors& in);
 Case<Quantize> RandomQuantize(Random& random);
 
+// These have a block format, a Hadamard size or an activation that has no CUDA kernel.
+QuantizationOptions RandomCpuOnlyQuantization(Random& random, int tokens, int width, int experts,
+                                              Tensors& in);
+Case<Quantize> RandomCpuOnlyQuantize(Random& random);
+Case<Permute> RandomCpuOnlyPermute(Random& random);
+
 Case<Permute> RandomPermute(Random& random, bool quantized);
 // The same call, made from the plan that it would have made.
 Case<Permute> WithEarlierPlan(Random& random, Case<Permute> call);

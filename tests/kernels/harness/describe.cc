@@ -20,10 +20,10 @@ std::string Choice(Enum value, std::initializer_list<const char*> names) {
 }
 std::string Text(Score v) { return Choice(v, {"softmax", "sigmoid", "sqrt_softplus", "mixer"}); }
 std::string Text(Drop v) { return Choice(v, {"last", "lightest"}); }
-std::string Text(Format v) { return Choice(v, {"e4m3", "e5m2", "int8"}); }
+std::string Text(Format v) { return NamesOf(v).at(static_cast<size_t>(v)); }
 std::string Text(Scaling v) { return Choice(v, {"per_group", "per_row", "static", "per_expert"}); }
-std::string Text(ScaleLayout v) { return Choice(v, {"row_major", "transposed", "ue8m0"}); }
-std::string Text(Activation v) { return Choice(v, {"none", "silu_mul"}); }
+std::string Text(ScaleLayout v) { return NamesOf(v).at(static_cast<size_t>(v)); }
+std::string Text(Activation v) { return NamesOf(v).at(static_cast<size_t>(v)); }
 std::string Text(UnusedRows v) { return Choice(v, {"zero", "unwritten", "trimmed"}); }
 std::string Text(ExpertActivation v) {
   return Choice(v, {"silu", "swiglu_oai", "capped_silu", "gelu", "gelu_tanh", "relu_squared"});
@@ -58,7 +58,7 @@ std::string Text(const QuantizationOptions& options) {
   return absl::StrCat(" quantization{", MOED_FIELD(format), MOED_FIELD(hadamard),
                       MOED_FIELD(hadamard_in_f32), MOED_FIELD(scaling), MOED_FIELD(group_size),
                       MOED_FIELD(min_magnitude), MOED_FIELD(power_of_two), MOED_FIELD(scale_layout),
-                      MOED_FIELD(activation), MOED_FIELD(rows_per_expert), " }");
+                      MOED_FIELD(activation), MOED_FIELD(rows_per_expert), MOED_FIELD(limit), MOED_FIELD(alpha), MOED_FIELD(interleaved), " }");
 }
 
 std::string Text(const RowOptions& options) {

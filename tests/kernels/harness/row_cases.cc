@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "moed/tests/kernels/harness/cases.h"
+#include "moed/tests/reference/quantized_rows.h"
 
 namespace moed::test {
 namespace {
@@ -15,7 +16,7 @@ int RowsThatFit(int values, int width) { return std::clamp(values / width, 8, 40
 DType AnyType(Random& random) {
   return random.Pick({DType::kBF16, DType::kBF16, DType::kF32, DType::kF16, DType::kF8E4M3,
                       DType::kF8E5M2, DType::kI8, DType::kU8, DType::kBool, DType::kI16,
-                      DType::kI32, DType::kI64, DType::kF64});
+                      DType::kI32, DType::kI64, DType::kF64, DType::kF8E8M0, DType::kF4E2M1x2});
 }
 
 HostTensor RandomScales(Random& random, int count) {
@@ -53,9 +54,10 @@ void DrawRows(Random& random, int tokens, int width, int experts, bool quantized
   in["x"] = options.weigh_input ? RandomActivations(random, random.FloatType(), {tokens, width})
                                 : random.AnyBits(AnyType(random), {tokens, width});
   if (random.OneIn(3)) {
-    in["x_scales"] = random.AnyBits(random.Pick({DType::kF32, DType::kI32, DType::kU8}),
-                                    {tokens, random.Pick({1, 3, 14, 56, 130})});
-    options.transpose_scales = random.OneIn(2) && in["x_scales"].dtype() != DType::kU8;
+    in["x_scales"] =
+        random.AnyBits(random.Pick({DType::kF32, DType::kI32, DType::kU8, DType::kF8E8M0}),
+                       {tokens, random.Pick({1, 3, 14, 56, 130})});
+    options.transpose_scales = random.OneIn(2) && SizeOf(in["x_scales"].dtype()) == 4;
   }
 }
 
@@ -122,6 +124,73 @@ Case<Quantize> RandomQuantize(Random& random) {
   return call;
 }
 
+QuantizationOptions RandomCpuOnlyQuantization(Random& random, int tokens, int width, int experts,
+                                              Tensors& in) {
+  QuantizationOptions options;
+  if (width % 16 != 0 || random.OneIn(3)) {
+    options = RandomQuantization(random, 0, width, experts, in);
+  } else {
+    options.format = width % 32 != 0
+                         ? Format::kNvfp4
+                         : random.Pick({Format::kMxfp8, Format::kMxfp4, Format::kNvfp4});
+    options.scale_layout = random.Pick({ScaleLayout::kRowMajor, ScaleLayout::kSwizzled});
+    options.power_of_two = options.format != Format::kNvfp4 && random.OneIn(3);
+    if (options.format == Format::kNvfp4 && !random.OneIn(4)) {
+      in["scales"] = RandomScales(random, random.Pick({1, experts}));
+    }
+  }
+  const int hadamard = random.Pick({16, 16, 64, 128, 256, 512});
+  options.hadamard = width % hadamard == 0 && random.OneIn(2) ? hadamard : 0;
+  options.hadamard_in_f32 = random.OneIn(3);
+  options.activation = Activation::kNone;
+  const DType dtype = random.Pick({DType::kBF16, random.FloatType()});
+  if ((IsBlockFormat(options.format) || options.hadamard != 0) && !random.OneIn(3)) {
+    in["x"] = RandomActivations(random, dtype, {tokens, width});
+    return options;
+  }
+  options.activation = static_cast<Activation>(random.Int(1, 6));
+  options.interleaved = IsGated(options.activation) && random.OneIn(2);
+  const bool plain = options.activation == Activation::kSiluMul && !options.interleaved;
+  options.limit = plain || random.OneIn(2) ? random.Pick({0.75F, 3.0F}) : 0;
+  options.alpha = random.Pick({1.702F, 0.5F});
+  in["x"] = random.Normal(dtype, {tokens, IsGated(options.activation) ? 2L * width : width}, 2);
+  if (random.OneIn(3)) random.Sprinkle(in["x"], 500, {NAN, 0, -0.0, 8, -8});
+  return options;
+}
+
+Case<Quantize> RandomCpuOnlyQuantize(Random& random) {
+  const int width = random.Pick({16, 32, 46, 48, 96, 512, 1040, 2560, 2880, 7168});
+  const int experts = random.Pick({1, 2, 5});
+  const bool masked = width <= 96 && random.OneIn(3);
+  const int tokens =
+      masked ? 128 * experts : RandomTokens(random, RowsThatFit(kValuesPerCase / 4, width));
+  Case<Quantize> call;
+  call.options.quantization = RandomCpuOnlyQuantization(random, tokens, width, experts, call.in);
+  if (masked) call.in["counts"] = random.Uniform(random.IndexType(), {experts}, 0, 128);
+  const Shape shape = masked || random.OneIn(2) ? Shape{tokens} : Shape{tokens, 3};
+  call.in["ids"] = random.Uniform(random.IndexType(), shape, -1, experts);
+  return call;
+}
+
+Case<Permute> RandomCpuOnlyPermute(Random& random) {
+  const int width = random.Pick({16, 32, 46, 96, 544, 1024});
+  const int experts = random.Pick({1, 3, 6});
+  const Shape slots{RandomTokens(random, RowsThatFit(kValuesPerCase / 8, width)), random.Int(1, 3)};
+  Case<Permute> call;
+  call.in["ids"] = random.Uniform(random.IndexType(), slots, -1, experts - 1);
+  call.in["weights"] = random.Uniform(DType::kF32, slots, -1, 1);
+  call.options.weigh_input = random.OneIn(3);
+  call.options.unused_rows =
+      random.Pick({UnusedRows::kZero, UnusedRows::kUnwritten, UnusedRows::kTrimmed});
+  call.options.quantization = RandomCpuOnlyQuantization(random, slots[0], width, experts, call.in);
+  const bool swizzled = call.options.quantization->scale_layout == ScaleLayout::kSwizzled;
+  call.options.layout = {.num_experts = experts, .align = swizzled ? 128 : random.Pick({1, 8})};
+  if (random.OneIn(5)) {
+    call.options.layout = {.num_experts = experts, .expert_capacity = 128, .pad_to_capacity = true};
+  }
+  return random.OneIn(4) ? WithEarlierPlan(random, std::move(call)) : call;
+}
+
 Case<Permute> RandomPermute(Random& random, bool quantized) {
   const int width = RandomWidth(random);
   Case<Plan> plan =
@@ -139,7 +208,7 @@ Case<Permute> WithEarlierPlan(Random& random, Case<Permute> call) {
   call.options.layout = {};
   call.in.erase("expert_map");
   const auto& quantization = call.options.quantization;
-  if (!quantization || quantization->scaling != Scaling::kPerExpert) {
+  if (!quantization || !reference::UsesExpertScales(*quantization, call.inputs().scales)) {
     call.in.erase("ids");
     call.in.erase("mask");
   }
