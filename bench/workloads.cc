@@ -15,6 +15,11 @@ Timing TimeRoute(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
   return stopwatch.Time<Route>(batch, {.router = spec.model->router}, batch.inputs);
 }
 
+Timing TimeRouteLosses(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  return stopwatch.Time<Route>(batch, {.router = spec.model->router, .losses = LossOptions()},
+                               batch.inputs);
+}
+
 Timing TimePlan(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
   return stopwatch.Time<Plan>(batch, {Layout(spec)}, {.ids = batch.routed.ids});
 }
@@ -179,6 +184,7 @@ constexpr std::array kWorkloads = {
     Workload{"silu_quantize", TimeSiluQuantize},
     Workload{"silu_quantize_masked", TimeMaskedSiluQuantize},
     Workload{"sort_chunks", TimeSortChunks},
+    Workload{"route_losses", TimeRouteLosses, 1, kCpuOnly},
     Workload{"mxfp8", TimeBlocks<Format::kMxfp8>, 32, kCpuOnly},
     Workload{"mxfp4", TimeBlocks<Format::kMxfp4>, 32, kCpuOnly},
     Workload{"nvfp4", TimeBlocks<Format::kNvfp4>, 16, kCpuOnly},

@@ -23,6 +23,7 @@ enum class Fault : uint8_t {
   kPlanMismatch,  // a row on which `slot_rows` and `row_tokens` disagree, or that two slots name
   kBadScale,      // position in `scales` of a used value that is not positive and finite
   kBadCount,      // position in `counts` of a value that is negative, or more than its run's rows
+  kBadTotal,      // flat position in `total_counts` of a value that is negative or not finite
 };
 
 constexpr int kFaultIndexBits = 56;

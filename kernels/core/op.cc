@@ -40,6 +40,9 @@ absl::Status FaultStatus(StatusWord word) {
     case Fault::kBadCount:
       return Invalid("counts", "the value at index ", index,
                      " is negative or more than an expert's share of x's rows");
+    case Fault::kBadTotal:
+      return Invalid("total_counts", "the value at flat index ", index,
+                     " is negative or not finite");
   }
   return absl::InternalError(absl::StrCat("status word ", word, " was not zeroed before the call"));
 }

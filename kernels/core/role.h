@@ -19,7 +19,7 @@ enum class Role : uint16_t {
   kResident = 1 << 2 | kValues,
   // Whole numbers, such as ids, rows and counts.
   kIndices = 1 << 3,
-  // A BOOL for each token and expert, which is set where the token chose the expert.
+  // BOOL flags, such as one for each token and expert that is set where the token chose the expert.
   kMask = 1 << 4,
   // The weights of the tokens' choices.
   kWeights = 1 << 5,

@@ -2,6 +2,7 @@
 
 #include "moed/kernels/core/check.h"
 #include "moed/kernels/plan/plan_internal.h"
+#include "moed/kernels/route/losses.h"
 #include "moed/kernels/route/route_internal.h"
 
 namespace moed {
@@ -23,7 +24,7 @@ absl::Status CheckSelection(const Gate& gate, const Route::Inputs& inputs) {
   if (gate.router.score == Score::kSparseMixer && (inputs.bias || inputs.forced_ids)) {
     return Invalid(inputs.bias ? "bias" : "forced_ids", "cannot go with SCORE_SPARSE_MIXER");
   }
-  return CheckOptional("active_tokens", inputs.active_tokens, kIndices, {kOneValue});
+  return CheckPadding(gate, inputs.active_tokens, inputs.padding_mask);
 }
 
 absl::Status CheckReplicas(const Gate& gate, const Tensor& replicas) {
@@ -102,6 +103,7 @@ absl::StatusOr<Route::Outputs> Route::Describe(const Options& options, const Inp
   const internal::Gate gate = internal::RouteGate(options, inputs);
   MOED_RETURN_IF_ERROR(internal::CheckSelection(gate, inputs));
   MOED_RETURN_IF_ERROR(internal::CheckReplicas(gate, inputs.replicas));
+  MOED_RETURN_IF_ERROR(internal::CheckLosses(gate, options.losses, inputs.total_counts));
   if (options.ids_dtype != DType::kI32 && options.ids_dtype != DType::kI64) {
     return internal::Invalid("ids_dtype", "is ", internal::Name(options.ids_dtype),
                              "; expected I32 or I64");
@@ -118,6 +120,10 @@ absl::StatusOr<Route::Outputs> Route::Describe(const Options& options, const Inp
   outputs.dense_weights = Tensor(DType::kF32, {gate.tokens, experts});
   outputs.mask = Tensor(DType::kBool, {gate.tokens, experts});
   outputs.expert_load = Tensor(DType::kI64, {experts});
+  if (options.losses) {
+    outputs.balance_loss = outputs.z_loss = Tensor(DType::kF32, {1});
+    outputs.balance_counts = Tensor(DType::kI32, {options.losses->sequences, gate.experts});
+  }
   if (!options.layout) {
     if (inputs.expert_map) return internal::Invalid("expert_map", "needs a layout");
     return outputs;
@@ -139,7 +145,7 @@ void Route::Enqueue(const Options& options, const Inputs& inputs, Outputs output
   const bool plans = internal::WantsAny(outputs);
   const LayoutOptions layout = internal::LayoutOf(options, inputs);
   Plan::Inputs choices;
-  if (plans || inputs.replicas) {
+  if (plans || inputs.replicas || internal::CountsOwnChoices(options, inputs, outputs)) {
     choices = internal::RequireChoices(options, inputs, layout.drop == Drop::kLightest, outputs,
                                        launcher);
   }
@@ -156,8 +162,14 @@ void Route::Enqueue(const Options& options, const Inputs& inputs, Outputs output
   select.dense_weights = outputs.dense_weights.as<float>();
   select.mask = outputs.mask.as<uint8_t>();
   select.expert_load = outputs.expert_load.as<int64_t>();
-  launcher.Launch(select);
+  if (inputs.padding_mask) {
+    launcher.LaunchOnCpu("padding_mask", internal::PaddedSelectStage{
+                                             select, inputs.padding_mask.as<const uint8_t>()});
+  } else {
+    launcher.Launch(select);
+  }
 
+  if (options.losses) internal::EnqueueLosses(options, inputs, outputs, launcher);
   if (inputs.replicas) internal::EnqueueReplicas(options, inputs, outputs, launcher);
   if (plans) Plan::Enqueue({layout}, choices, static_cast<Plan::Outputs&>(outputs), launcher);
 }

@@ -113,7 +113,8 @@ void ReadForcedIds(const SelectStage& stage, int64_t token, int32_t* ids) {
   }
 }
 
-void SelectTokens(const SelectStage& stage, int64_t active, int begin, int end) {
+void SelectTokens(const SelectStage& stage, int64_t active, const uint8_t* padding_mask, int begin,
+                  int end) {
   const TokenScores scores(stage);
   const Picker picker(stage);
   ChoiceWriter writer(stage);
@@ -121,8 +122,11 @@ void SelectTokens(const SelectStage& stage, int64_t active, int begin, int end) 
   // The shared experts keep the last slots.
   std::iota(choices.ids.begin() + stage.router.top_k, choices.ids.begin() + stage.slots,
             stage.experts);
-  int token = begin;
-  for (; token < std::min<int64_t>(end, active); ++token) {
+  for (int token = begin; token < end; ++token) {
+    if (token >= active || (padding_mask != nullptr && padding_mask[token] != 0)) {
+      writer.WriteInactive(token);
+      continue;
+    }
     scores.Read(token);
     if (stage.forced_ids) {
       ReadForcedIds(stage, token, choices.ids.data());
@@ -132,7 +136,6 @@ void SelectTokens(const SelectStage& stage, int64_t active, int begin, int end) 
     scores.ScoreChoices(ScoredSlots(stage), choices);
     writer.Write(token, choices);
   }
-  for (; token < end; ++token) writer.WriteInactive(token);
 }
 
 }  // namespace
@@ -145,12 +148,17 @@ namespace moed::internal {
 HWY_EXPORT(SelectTokens);
 
 void RunOnCpu(const SelectStage& stage, ThreadPool* threads) {
+  RunOnCpu(PaddedSelectStage{stage}, threads);
+}
+
+void RunOnCpu(const PaddedSelectStage& padded, ThreadPool* threads) {
+  const SelectStage& stage = padded.select;
   constexpr int64_t kColumnCost = 16;
   constexpr int64_t kSlotCost = 256;
   const int64_t active = stage.active_tokens ? stage.active_tokens[0] : stage.tokens;
   ParallelFor(threads, stage.tokens, stage.columns * kColumnCost + stage.slots * kSlotCost,
               [&](int begin, int end) {
-                HWY_DYNAMIC_DISPATCH(SelectTokens)(stage, active, begin, end);
+                HWY_DYNAMIC_DISPATCH(SelectTokens)(stage, active, padded.padding_mask, begin, end);
               });
 }
 

@@ -34,6 +34,13 @@ struct SelectStage : Gate {
 void RunOnCpu(const SelectStage& stage, ThreadPool* threads);
 void RunOnCuda(const SelectStage& stage, CudaQueue& queue);
 
+// The same, where any tokens may be padding.
+struct PaddedSelectStage {
+  SelectStage select;
+  const uint8_t* padding_mask = nullptr;
+};
+void RunOnCpu(const PaddedSelectStage& stage, ThreadPool* threads);
+
 // Rewrites logical ids as physical ones, in place. `slot_rows` and `offsets` are a plan of the
 // logical ids without padding, so a choice's place among its expert's is its row less the offset.
 // A slot without a row, or whose expert has no replica, gets -1; so does a kBadReplica.

@@ -16,6 +16,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 
+HWY_INLINE Floats EffectiveLogits(Floats logits, float soft_cap) {
+  if (HWY_UNLIKELY(soft_cap > 0)) return SoftCap(logits, Splat(soft_cap));
+  return hn::IfThenElse(hn::Gt(logits, Splat(FLT_MAX)), Splat(FLT_MAX), logits);
+}
+
+// A softmax divides exp(logit - largest_logit) by `sum`.
+struct SoftmaxDivisor {
+  float largest_logit;
+  float sum;
+};
+
 // These read and write whole vectors.
 template <Floats (*kScore)(Floats)>
 void ScoreEach(const float* logits, int count, float* scores) {
@@ -24,7 +35,7 @@ void ScoreEach(const float* logits, int count, float* scores) {
   }
 }
 
-inline void Softmax(const float* logits, int count, float* scores) {
+inline SoftmaxDivisor Softmax(const float* logits, int count, float* scores) {
   Floats largest = Splat(-FLT_MAX);
   for (int i = 0; i < count; i += kLanes) {
     const Floats logit = hn::Load(kFloats, logits + i);
@@ -38,10 +49,12 @@ inline void Softmax(const float* logits, int count, float* scores) {
     sum.Add(term);
   }
   // The largest term is 1, unless all are 0.
-  const Floats inverse = hn::Div(Splat(1), hn::Max(sum.Total(), Splat(1)));
+  const Floats total = hn::Max(sum.Total(), Splat(1));
+  const Floats inverse = hn::Div(Splat(1), total);
   for (int i = 0; i < count; i += kLanes) {
     hn::Store(hn::Mul(hn::Load(kFloats, scores + i), inverse), kFloats, scores + i);
   }
+  return {hn::GetLane(largest), hn::GetLane(total)};
 }
 
 class TokenScores {
@@ -141,11 +154,6 @@ class TokenScores {
     hn::Store(hn::IfThenElse(hn::FirstN(kFloats, columns - i), EffectiveLogits(last, soft_cap),
                              Splat(-INFINITY)),
               kFloats, logits + i);
-  }
-
-  static HWY_INLINE Floats EffectiveLogits(Floats logits, float soft_cap) {
-    if (HWY_UNLIKELY(soft_cap > 0)) return SoftCap(logits, Splat(soft_cap));
-    return hn::IfThenElse(hn::Gt(logits, Splat(FLT_MAX)), Splat(FLT_MAX), logits);
   }
 
   const SelectStage& stage_;

@@ -14,7 +14,7 @@ from moed._native import (
     set_num_threads,
 )
 from moed._ops import dispatch, experts, permute, plan, quantize, route, sort_chunks, unpermute
-from moed._options import Layout, Quantization, Router
+from moed._options import Layout, Losses, Quantization, Router
 from moed._results import (
     DispatchResult,
     ExpertsResult,
@@ -55,6 +55,7 @@ __all__ = [
     "ForwardResult",
     "Layer",
     "Layout",
+    "Losses",
     "ModelOptions",
     "PermuteResult",
     "PlanResult",

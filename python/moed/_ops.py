@@ -9,7 +9,7 @@ and `out` gives tensors to write into. docs/ops.md says what each op computes.
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from moed._options import ExpertActivation, Layout, Quantization, Router
+from moed._options import ExpertActivation, Layout, Losses, Quantization, Router
 from moed._results import (
     Array,
     DispatchResult,
@@ -68,13 +68,17 @@ def route(
     expert_scales: Array | None = None,
     replicas: Array | None = None,
     expert_map: Array | None = None,
+    padding_mask: Array | None = None,
+    losses: Losses | None = None,
+    total_counts: Array | None = None,
     ids_dtype: object = None,
     want: Sequence[str] = (),
     out: Mapping[str, Array] | None = None,
 ) -> RouteResult[Array]:
     """Picks each token's experts from `logits` [T, E] and weighs them.
 
-    With a layout it also plans their rows. `ids_dtype` is int32 (the default) or int64.
+    With a layout it also plans their rows, and with `losses` it gives those that train a router.
+    `ids_dtype` is int32 (the default) or int64.
     """
 
 
@@ -169,6 +173,9 @@ def dispatch(
     expert_scales: Array | None = None,
     replicas: Array | None = None,
     expert_map: Array | None = None,
+    padding_mask: Array | None = None,
+    losses: Losses | None = None,
+    total_counts: Array | None = None,
     x_scales: Array | None = None,
     scales: Array | None = None,
     quantization: Quantization | None = None,

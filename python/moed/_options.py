@@ -44,6 +44,15 @@ def check_router_inputs(arguments: Mapping[str, Any]) -> None:
 
 
 @dataclass(frozen=True, slots=True)
+class Losses:
+    """Asks for a router's losses. The balance loss is the mean of that of each sequence."""
+
+    sequences: int = 1
+    _: KW_ONLY
+    interleaved: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Layout:
     """Which rows the choices get. Route and Dispatch take `num_experts` from the logits if 0."""
 
@@ -131,6 +140,7 @@ class ExpertOptions:
 GROUPS: dict[str, type] = {
     "router": Router,
     "layout": Layout,
+    "losses": Losses,
     "quantization": Quantization,
     "experts": ExpertOptions,
     "shared": ExpertOptions,

@@ -93,6 +93,9 @@ class RouteResult(PlanResult[Array]):
     dense_weights: Array  # [T, E] float32
     mask: Array  # [T, E] bool
     expert_load: Array  # [E] int64; added to when it is given in `out`
+    balance_loss: Array  # [1] float32; this and the next two are made by default with `losses`
+    z_loss: Array  # [1] float32
+    balance_counts: Array  # [sequences, E] int32
 
 
 class PermuteResult(PlanResult[Array]):

@@ -193,6 +193,8 @@ class RequestMaker {
     if (name == "num_rows" || name == "active_tokens") return {{1}, kIndices, rows_ + 1};
     if (name == "replicas") return {{experts_, 1 + choose_.Below(3)}, kIndices, experts_};
     if (name == "expert_map") return {{experts_}, kIndices, 1 + choose_.Below(4)};
+    if (name == "padding_mask") return {{tokens_}, kFlags};
+    if (name == "total_counts") return {{1, experts_}, kIndices, 100};
     if (name == "sizes") return {{top_k_}, kSizes, tokens_};
     if (name == "order") return {{top_k_}, kOrder};
     const Role role = RoleOf(op_, name);

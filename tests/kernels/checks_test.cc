@@ -183,6 +183,17 @@ TEST(ChecksTest, PlanInputs) {
   EXPECT_REFUSED("expert_map", in.expert_map = {kI32, {7}}, options.layout.local_experts = 2);
 }
 
+TEST(ChecksTest, Losses) {
+  Valid<Route> valid = ValidRoute();
+  valid.options.losses.emplace();
+  EXPECT_REFUSED("losses.sequences", options.losses = {.sequences = 0});
+  EXPECT_REFUSED("losses.sequences", options.losses = {.sequences = 2});
+  EXPECT_REFUSED("padding_mask", in.padding_mask = {kI32, {3}});
+  EXPECT_REFUSED("padding_mask", in.padding_mask = {kBool, {4}});
+  EXPECT_REFUSED("total_counts", in.total_counts = {kI32, {3, 8}});
+  EXPECT_REFUSED("total_counts", in.total_counts = {kI32, {1, 8}}, options.losses.reset());
+}
+
 TEST(ChecksTest, Permute) {
   const Valid<Permute> valid = {{{}, ValidPlan().options.layout},
                                 {{{kBF16, {3, 4}}}, ValidPlan().in}};
@@ -203,7 +214,8 @@ TEST(ChecksTest, Permute) {
   EXPECT_REFUSED("quantization.scale_layout", in.x.shape[1] = 32, options.layout.align = 64,
                  options.quantization.emplace().format = Format::kMxfp8,
                  options.quantization->scale_layout = ScaleLayout::kSwizzled);
-  EXPECT_REFUSED("scales", in.x.shape[1] = 32, in.scales = {kF32, {7}}, options.quantization.emplace().format = Format::kNvfp4);
+  EXPECT_REFUSED("scales", in.x.shape[1] = 32, in.scales = {kF32, {7}},
+                 options.quantization.emplace().format = Format::kNvfp4);
   EXPECT_REFUSED("unused_rows", options.unused_rows = static_cast<UnusedRows>(9));
   EXPECT_REFUSED("slot_rows", in.row_tokens = {kI32, {6}});
   EXPECT_REFUSED("transpose_scales", options.transpose_scales = true, in.x_scales = {kU8, {3, 4}});
@@ -254,9 +266,12 @@ TEST(ChecksTest, BlockFormats) {
   EXPECT_REFUSED("quantization.scaling", options.quantization.scaling = Scaling::kPerRow);
   EXPECT_REFUSED("quantization.min_magnitude", options.quantization.min_magnitude = 1);
   EXPECT_REFUSED("quantization.power_of_two", options.quantization.power_of_two = true);
-  EXPECT_REFUSED("quantization.scale_layout", options.quantization.scale_layout = ScaleLayout::kTransposed);
-  EXPECT_REFUSED("quantization.scale_layout", options.quantization = {.scale_layout = ScaleLayout::kSwizzled});
-  EXPECT_REFUSED("quantization.scale_layout", in.counts = {kI32, {2}}, options.quantization.scale_layout = ScaleLayout::kSwizzled);
+  EXPECT_REFUSED("quantization.scale_layout",
+                 options.quantization.scale_layout = ScaleLayout::kTransposed);
+  EXPECT_REFUSED("quantization.scale_layout",
+                 options.quantization = {.scale_layout = ScaleLayout::kSwizzled});
+  EXPECT_REFUSED("quantization.scale_layout", in.counts = {kI32, {2}},
+                 options.quantization.scale_layout = ScaleLayout::kSwizzled);
   EXPECT_REFUSED("scales", in.scales = {kF32, {1}}, options.quantization.format = Format::kMxfp4);
   EXPECT_REFUSED("scales", in.scales = {kI32, {1}});
   EXPECT_REFUSED("ids", in.scales = {kF32, {4}});

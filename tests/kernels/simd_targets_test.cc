@@ -25,6 +25,8 @@ TEST_P(SimdTargetsTest, EachMatches) {
     VerifyRounds(80, RandomCpuOnlyQuantize);
     VerifyRounds(60, RandomExpertsCall);
     VerifyRounds(40, [](Random& random) { return RandomRouteGradient(random); });
+    VerifyRounds(30, RandomRouteWithLosses);
+    VerifyRounds(20, RandomLossGradient);
     VerifyRounds(20, RandomUnpermuteGradient);
   }
 }

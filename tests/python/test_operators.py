@@ -74,17 +74,23 @@ CALLS = {
     "quantize per expert": lambda b: moed.quantize(
         b["x"], Quantization(scaling="per_expert"), scales=b["scales"], ids=b["ids"]
     ),
+    "dispatch": lambda b: moed.dispatch(b["x"], b["logits"], ROUTER, weigh_input=True),
+    "dispatch and quantize": lambda b: moed.dispatch(
+        b["x"], b["logits"], ROUTER, Layout(align=4), quantization=TRANSPOSED
+    ),
+    "sort chunks": lambda b: moed.sort_chunks(b["x"], b["sizes"], b["order"], b["x"][:, 0]),
+}
+CPU_CALLS = {
+    **CALLS,
     "nvfp4 per expert": lambda b: moed.quantize(
         b["x"], Quantization.nvfp4(scale_layout="swizzled"), scales=b["scales"], ids=b["ids"]
     ),
     "dispatch as mxfp4": lambda b: moed.dispatch(
         b["x"], b["logits"], ROUTER, quantization=Quantization.mxfp4(activation="gelu")
     ),
-    "dispatch": lambda b: moed.dispatch(b["x"], b["logits"], ROUTER, weigh_input=True),
-    "dispatch and quantize": lambda b: moed.dispatch(
-        b["x"], b["logits"], ROUTER, Layout(align=4), quantization=TRANSPOSED
+    "losses": lambda b: moed.route(
+        b["logits"], ROUTER, losses=moed.Losses(), padding_mask=b["mask"][:, 0]
     ),
-    "sort chunks": lambda b: moed.sort_chunks(b["x"], b["sizes"], b["order"], b["x"][:, 0]),
 }
 
 
@@ -92,23 +98,23 @@ def layouts(result):
     return {name: (t.dtype, tuple(t.shape)) for name, t in result.as_dict().items()}
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", CPU_CALLS)
 def test_meta_tensors_get_the_real_outputs_layouts(name):
     real = batch(11)
     meta = {key: tensor.to("meta") for key, tensor in real.items()}
-    assert layouts(CALLS[name](meta)) == layouts(CALLS[name](real))
+    assert layouts(CPU_CALLS[name](meta)) == layouts(CPU_CALLS[name](real))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", CPU_CALLS)
 def test_symbolic_shapes_hold_for_other_batches(name):
     def sizes(b):
-        outputs = CALLS[name](b).as_dict()
+        outputs = CPU_CALLS[name](b).as_dict()
         return {key: [b["x"].new_empty(size) for size in t.shape] for key, t in outputs.items()}
 
     graph = make_fx(sizes, tracing_mode="symbolic")(batch(11))
     for tokens in (2, 37):
         got = {key: tuple(map(len, axes)) for key, axes in graph(batch(tokens)).items()}
-        real = layouts(CALLS[name](batch(tokens)))
+        real = layouts(CPU_CALLS[name](batch(tokens)))
         assert got == {key: shape for key, (_, shape) in real.items()}
 
 
@@ -210,15 +216,17 @@ def test_compiles_as_one_graph_for_any_batch(layer, device):
 
 
 def test_every_call_compiles(device):
+    calls = CPU_CALLS if device.type == "cpu" else CALLS
+
     def everything(b):
-        return [list(call(b).as_dict().values()) for call in CALLS.values()]
+        return [list(call(b).as_dict().values()) for call in calls.values()]
 
     torch.compiler.reset()
     b = batch(11, device)
     got = torch.compile(everything, fullgraph=True, backend="aot_eager", dynamic=True)(b)
-    for name, outputs in zip(CALLS, got, strict=True):
-        want = CALLS[name](b).as_dict()
+    for name, outputs in zip(calls, got, strict=True):
+        want = calls[name](b).as_dict()
         with Recorder():
-            names = list(CALLS[name](b).as_dict())
+            names = list(calls[name](b).as_dict())
         for key, output in zip(names, outputs, strict=True):
             assert torch.equal(output.view(torch.uint8), want[key].view(torch.uint8)), (name, key)

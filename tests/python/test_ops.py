@@ -92,7 +92,7 @@ def test_numpy_gives_the_bits_of_torch(dtype, format, device):
         "layout": Layout(align=4, ranks=2),
         "quantization": Quantization(format, group_size=16),
         "want": [
-            *moed.RouteResult.__annotations__.keys() - {"residual_weights"},
+            *("ids", "weights", "packed", "dense_weights", "mask", "expert_load"),
             *moed.PlanResult.__annotations__,
             *moed.PermuteResult.__annotations__,
         ],

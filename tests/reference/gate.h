@@ -5,6 +5,7 @@
 
 #include "moed/kernels/core/tensor.h"
 #include "moed/kernels/route/router_options.h"
+#include "moed/tests/reference/host_tensor.h"
 
 namespace moed::reference {
 
@@ -16,6 +17,12 @@ struct Estimate {
 };
 
 int NumExperts(const RouterOptions& router, const Tensor& logits);  // E
+
+// For the inputs of Route or of its gradient.
+bool IsPadding(const auto& inputs, int64_t token) {
+  return (inputs.active_tokens && token >= IndexAt(inputs.active_tokens, 0)) ||
+         ValueOr(inputs.padding_mask, token, 0) != 0;
+}
 
 // One token's scores and weights in float64. `ids` has one entry for each slot, -1 for none.
 class Gate {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "moed/tests/reference/gate.h"
+#include "moed/tests/reference/losses.h"
 #include "moed/tests/reference/numbers.h"
 #include "moed/tests/reference/reference.h"
 
@@ -90,6 +91,7 @@ Answer WithoutPlan(const Route::Options& options, const Route::Inputs& inputs,
     AddResidualWeights(experts - router.zero_experts, experts, selection, answer);
   }
   AddExpertTables(experts + router.shared_experts, selection, answer);
+  if (options.losses) AddLosses(options, inputs, answer);
   return answer;
 }
 

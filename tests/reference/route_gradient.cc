@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "moed/tests/reference/gate.h"
+#include "moed/tests/reference/losses.h"
 #include "moed/tests/reference/reference.h"
 
 namespace moed::reference {
@@ -79,7 +80,8 @@ Answer Compute(const RouteGradient::Options& options, const RouteGradient::Input
   const int slots = static_cast<int>(inputs.ids.shape[1]);
   Answer answer;
   HostTensor& gradient = answer.Add("grad_logits", DType::kF32, inputs.logits.shape);
-  for (int64_t token = 0; token < inputs.logits.shape[0]; ++token) {
+  answer.slack["grad_logits"].resize(gradient.size());
+  for (int64_t token = 0; inputs.grad_weights && token < inputs.logits.shape[0]; ++token) {
     const Gate gate(router, inputs.logits, inputs.expert_scales, token);
     const std::vector<int> ids = IdsOf(router, inputs.ids, gate.experts(), token);
     std::vector<Sum> by_weight(slots);
@@ -102,6 +104,7 @@ Answer Compute(const RouteGradient::Options& options, const RouteGradient::Input
       answer.Allow("grad_logits", at, 5e-5 * by_logit[column].magnitudes + 1e-12);
     }
   }
+  if (inputs.grad_balance_loss || inputs.grad_z_loss) AddLossGradient(options, inputs, answer);
   return answer;
 }
 

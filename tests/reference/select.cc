@@ -136,14 +136,10 @@ class Ranking {
   std::vector<Candidate> groups_;
 };
 
-bool IsActive(const Route::Inputs& inputs, int64_t token) {
-  return !inputs.active_tokens || token < IndexAt(inputs.active_tokens, 0);
-}
-
 std::vector<int> ChooseIds(const RouterOptions& router, const Route::Inputs& inputs,
                            const Gate& gate, int64_t token) {
   std::vector<int> ids;
-  if (!IsActive(inputs, token)) {
+  if (IsPadding(inputs, token)) {
     ids.assign(router.top_k + router.shared_experts, -1);
     return ids;
   }
@@ -163,7 +159,7 @@ std::string IdsObjection(const RouterOptions& router, const Route::Inputs& input
   if (got == want) return "";
   const std::string wanted = "want ids " + absl::StrJoin(want, " ");
   const auto shared = got.begin() + router.top_k;
-  if (inputs.forced_ids || !IsActive(inputs, token) ||
+  if (inputs.forced_ids || IsPadding(inputs, token) ||
       !std::equal(shared, got.end(), want.begin() + router.top_k)) {
     return wanted + "; no ranking is involved";
   }

@@ -163,8 +163,9 @@ class CpuOnlyOps : public Ops {
     for (int repeat = 0; repeat < 3; ++repeat) {  // a repeated call would be captured
       const absl::Status status = StatusOf(call);
       EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
-      EXPECT_THAT(std::string(status.message()),
-                  testing::AllOf(testing::StartsWith(field), testing::HasSubstr("only on the CPU")));
+      EXPECT_THAT(
+          std::string(status.message()),
+          testing::AllOf(testing::StartsWith(field), testing::HasSubstr("only on the CPU")));
     }
     fake().gpu_context = false;
     EXPECT_OK(Check(RouteCase(3, 1)));
@@ -175,12 +176,16 @@ TEST_P(CpuOnlyOps, Quantization) {
   Random random(1);
   const HostTensor x = random.Normal(DType::kBF16, {5, 128});
   for (const std::string format : {"MXFP8", "MXFP4", "NVFP4"}) {
-    ExpectAnsweredOrRefused({"Quantize", "quantization { format: FORMAT_" + format + " }", {{"x", x}}},
-                            "quantization.format");
+    ExpectAnsweredOrRefused(
+        {"Quantize", "quantization { format: FORMAT_" + format + " }", {{"x", x}}},
+        "quantization.format");
   }
-  ExpectAnsweredOrRefused({"Quantize", "quantization { hadamard: 128 }", {{"x", x}}}, "quantization.hadamard");
+  ExpectAnsweredOrRefused({"Quantize", "quantization { hadamard: 128 }", {{"x", x}}},
+                          "quantization.hadamard");
   ExpectAnsweredOrRefused(
-      {"Quantize", "quantization { activation: ACTIVATION_SWIGLU_OAI limit: 1 interleaved: true }", {{"x", x}}},
+      {"Quantize",
+       "quantization { activation: ACTIVATION_SWIGLU_OAI limit: 1 interleaved: true }",
+       {{"x", x}}},
       "quantization.activation");
   ExpectAnsweredOrRefused({"Dispatch",
                            R"(router { top_k: 2 } layout { align: 128 }
@@ -191,6 +196,15 @@ TEST_P(CpuOnlyOps, Quantization) {
                           "quantization.format");
 }
 
+TEST_P(CpuOnlyOps, Losses) {
+  Random random(2);
+  OpCase call = RouteCase(12, 1, "losses { sequences: 3 interleaved: true }");
+  ExpectAnsweredOrRefused(call, "losses");
+  call.inputs["total_counts"] = random.Uniform(DType::kI64, {3, 256}, 0, 9);
+  call.inputs["padding_mask"] = random.Uniform(DType::kBool, {12}, 0, 1);
+  ExpectAnsweredOrRefused(call, "padding_mask");
+}
+
 MOED_TEST_ON(CpuOnlyOps, "cpu", "fake", "cuda");
 
 using ReadableBlocks = Ops;
@@ -198,7 +212,8 @@ using ReadableBlocks = Ops;
 TEST_P(ReadableBlocks, HaveBytesForPairsAndFloatsForScales) {
   std::string values = "24, -2, 4, 12";
   for (int i = 4; i < 32; ++i) values += ", 0";
-  ExpectResponse({"Quantize", "quantization { format: FORMAT_MXFP4 } x { shape: [1, 32] floats: [" + values + "] }"},
+  ExpectResponse({"Quantize", "quantization { format: FORMAT_MXFP4 } x { shape: [1, 32] floats: [" +
+                                  values + "] }"},
                  R"(y { shape: [1, 16] dtype: DTYPE_F4_E2M1_X2
                         ints: [0x97, 0x52, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0] }
                     scales { shape: [1, 1] dtype: DTYPE_F8_E8M0 floats: 4 })");

@@ -45,7 +45,8 @@ HWY_INLINE Floats ActivateLanes(const Options& options, Floats g, Floats u) {
       return hn::Mul(hn::Mul(g, NormalProbability(g)), u);
     case ExpertActivation::kGeluTanh: {  // (1 + tanh z) / 2 is the logistic function of 2 z
       constexpr float kSqrtEightOverPi = 1.59576912F;
-      const Floats slope = Polynomial(hn::Mul(g, g), kSqrtEightOverPi, kSqrtEightOverPi * 0.044715F);
+      const Floats slope =
+          Polynomial(hn::Mul(g, g), kSqrtEightOverPi, kSqrtEightOverPi * 0.044715F);
       return hn::Mul(hn::Mul(g, Sigmoid(hn::Mul(g, slope))), u);
     }
     default:

@@ -12,9 +12,14 @@ from moed._options import Arguments
 Tensors = dict[str, Tensor]
 Runner = Callable[[str, Arguments, list[str]], Tensors]  # gives an op's outputs by name
 
-_DIFFERENTIABLE = frozenset(["weights", "residual_weights", "dense_weights", "row_weights"])
+_LOSSES = ("balance_loss", "z_loss")
+_DIFFERENTIABLE = frozenset(
+    ["weights", "residual_weights", "dense_weights", "row_weights", *_LOSSES]
+)
+_CODES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # floats that can hold no gradient
 _ROUTE_SAVES = ("logits", "expert_scales", "ids")
-_CHOOSING_INPUTS = ("bias", "forced_ids", "active_tokens")
+_PADDING_INPUTS = ("active_tokens", "padding_mask")
+_CHOOSING_INPUTS = ("bias", "forced_ids", *_PADDING_INPUTS)
 
 
 def refuse_lost_gradients(op: str, arguments: Arguments, trained: list[str]) -> None:
@@ -37,10 +42,12 @@ def refuse_lost_gradients(op: str, arguments: Arguments, trained: list[str]) -> 
 
 
 def outputs_to_save(op: str, arguments: Arguments) -> list[str]:
+    counts_itself = arguments.get("losses") is not None and arguments.get("total_counts") is None
+    routed = ["ids", "balance_counts"] if counts_itself else ["ids"]
     if op == "route":
-        return ["ids"]
+        return routed
     if op == "dispatch":
-        return ["ids", "slot_rows"] + (["weights"] if arguments.get("weigh_input") else [])
+        return [*routed, "slot_rows"] + (["weights"] if arguments.get("weigh_input") else [])
     if op in ("permute", "sort_chunks") and arguments.get("slot_rows") is None:
         return ["slot_rows"]
     return []
@@ -56,7 +63,7 @@ def differentiable_outputs(op: str, arguments: Arguments, results: Tensors) -> l
         for name, output in results.items()
         if name in _DIFFERENTIABLE
         or name.startswith("grad_")
-        or (name in rows and output.is_floating_point())
+        or (name in rows and output.is_floating_point() and output.dtype not in _CODES)
     ]
 
 
@@ -66,6 +73,7 @@ def save(ctx: Any, op: str, arguments: Arguments, results: Tensors) -> None:
     names: tuple[str, ...] = ()
     if op in ("route", "dispatch"):
         names += _ROUTE_SAVES + ((*_CHOOSING_INPUTS, "replicas") if "replicas" in known else ())
+        names += (*_PADDING_INPUTS, "total_counts", "balance_counts") if "losses" in known else ()
     if op in ("permute", "dispatch", "sort_chunks"):
         names += ("slot_rows",) + (("x", "weights", "packed") if known.get("weigh_input") else ())
     if op == "unpermute":
@@ -73,8 +81,8 @@ def save(ctx: Any, op: str, arguments: Arguments, results: Tensors) -> None:
         names += ("y",) if "weights" in known and known["weights"].requires_grad else ()
         ctx.rows_like = known["y"].shape[0], known["y"].dtype
     ctx.op = op
-    ctx.options = {name: known.get(name) for name in ("router", "weigh_input")}
-    ctx.saved_names = [name for name in names if name in known]
+    ctx.options = {name: known.get(name) for name in ("router", "losses", "weigh_input")}
+    ctx.saved_names = [name for name in dict.fromkeys(names) if name in known]
     ctx.save_for_backward(*(known[name] for name in ctx.saved_names))
     ctx.set_materialize_grads(False)
 
@@ -115,16 +123,19 @@ def _route(run: Runner, saved: Arguments, grads: Tensors, needed: set[str]) -> T
     if "residual_weights" in grads:
         is_zero_expert = (ids >= experts - router.zero_experts) & (ids < experts)
         terms.append(grads["residual_weights"][:, None] * is_zero_expert)
-    if not terms:
+    arguments = {**saved, "ids": ids}
+    if terms:
+        arguments["grad_weights"] = sum(terms[1:], terms[0])
+    elif grads.keys().isdisjoint(_LOSSES):
         return {}
-    grad_weights = sum(terms[1:], terms[0])
+    arguments |= {f"grad_{name}": grads.get(name) for name in _LOSSES}
+    arguments.setdefault("total_counts", saved.get("balance_counts"))
 
-    arguments = {**saved, "ids": ids, "grad_weights": grad_weights}
     found = _outputs(
         run, "route_gradient", arguments, ["grad_logits"] if "logits" in needed else []
     )
-    if "expert_scales" in needed:
-        found["expert_scales"] = _expert_scales(run, saved, ids, grad_weights)
+    if "expert_scales" in needed and terms:
+        found["expert_scales"] = _expert_scales(run, saved, ids, arguments["grad_weights"])
     return found
 
 

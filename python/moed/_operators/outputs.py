@@ -32,7 +32,8 @@ def _defaults(op: str, arguments: Arguments) -> list[str]:
 
 def _choices(arguments: Arguments) -> list[str]:
     has_residual = getattr(arguments["router"], "zero_experts", 0)
-    return ["weights", "ids"] + (["residual_weights"] if has_residual else [])
+    losses = [] if arguments.get("losses") is None else ["balance_loss", "z_loss", "balance_counts"]
+    return ["weights", "ids"] + (["residual_weights"] if has_residual else []) + losses
 
 
 def _computes_scales(arguments: Arguments) -> bool:

@@ -15,7 +15,8 @@ from moed._options import Arguments
 _SAME_IN_ANY_BATCH = {
     *("bias", "active_tokens", "expert_scales", "replicas", "expert_map", "scales", "sizes"),
     *("order", "counts", "offsets", "num_rows", "num_dropped", "ends", "num_tiles"),
-    *("rank_counts", "expert_load"),
+    *("rank_counts", "expert_load", "total_counts", "balance_counts", "balance_loss", "z_loss"),
+    *("grad_balance_loss", "grad_z_loss"),
 }
 _PER_ROW = {"y", "row_weights", "row_tokens", "row_experts", "row_slots", "grad_y"}
 _PER_TILE = {"tile_experts", "tile_limits"}

@@ -65,6 +65,9 @@ Case<SortChunks> RandomSortChunks(Random& random);
 
 // With `smooth`, there are few tokens, and their logits are finite F32.
 Case<RouteGradient> RandomRouteGradient(Random& random, bool smooth = false);
+// These have losses, and at times padding and total counts. No CUDA kernel runs them.
+Case<Route> RandomRouteWithLosses(Random& random);
+Case<RouteGradient> RandomLossGradient(Random& random);
 Case<PermuteGradient> RandomPermuteGradient(Random& random);
 Case<UnpermuteGradient> RandomUnpermuteGradient(Random& random);
 

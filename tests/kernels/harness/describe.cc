@@ -58,7 +58,12 @@ std::string Text(const QuantizationOptions& options) {
   return absl::StrCat(" quantization{", MOED_FIELD(format), MOED_FIELD(hadamard),
                       MOED_FIELD(hadamard_in_f32), MOED_FIELD(scaling), MOED_FIELD(group_size),
                       MOED_FIELD(min_magnitude), MOED_FIELD(power_of_two), MOED_FIELD(scale_layout),
-                      MOED_FIELD(activation), MOED_FIELD(rows_per_expert), MOED_FIELD(limit), MOED_FIELD(alpha), MOED_FIELD(interleaved), " }");
+                      MOED_FIELD(activation), MOED_FIELD(rows_per_expert), MOED_FIELD(limit),
+                      MOED_FIELD(alpha), MOED_FIELD(interleaved), " }");
+}
+
+std::string Text(const LossOptions& options) {
+  return absl::StrCat(" losses{", MOED_FIELD(sequences), MOED_FIELD(interleaved), " }");
 }
 
 std::string Text(const RowOptions& options) {
@@ -91,7 +96,8 @@ std::string Describe(const Staging& staging) {
 
 std::string Describe(const Route::Options& options) {
   return Text(options.router) + MOED_FIELD(ids_dtype) +
-         (options.layout ? Text(*options.layout) : "");
+         (options.layout ? Text(*options.layout) : "") +
+         (options.losses ? Text(*options.losses) : "");
 }
 
 std::string Describe(const Plan::Options& options) { return Text(options.layout); }
@@ -118,7 +124,9 @@ std::string Describe(const Forward::Options& options) {
                       Text(options.layer.shared), MOED_FIELD(routed_only), MOED_FIELD(x_dtype));
 }
 
-std::string Describe(const RouteGradient::Options& options) { return Text(options.router); }
+std::string Describe(const RouteGradient::Options& options) {
+  return Text(options.router) + (options.losses ? Text(*options.losses) : "");
+}
 
 std::string Describe(const PermuteGradient::Options& options) { return MOED_FIELD(weigh_input); }
 

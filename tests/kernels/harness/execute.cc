@@ -52,7 +52,8 @@ std::vector<std::string_view> ChooseOutputs(const Outputs& outputs, const Stagin
 absl::StatusOr<reference::Selection> CheckedSelection(Device& device, const RouterOptions& router,
                                                       const Tensors& in, const Result& result) {
   Case<Route> plain{{.router = router}, {}};
-  for (const char* name : {"logits", "bias", "forced_ids", "active_tokens", "expert_scales"}) {
+  for (const char* name :
+       {"logits", "bias", "forced_ids", "active_tokens", "padding_mask", "expert_scales"}) {
     if (in.contains(name)) plain.in[name] = in.at(name);
   }
   reference::Selection selection;

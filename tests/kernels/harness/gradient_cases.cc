@@ -1,8 +1,59 @@
 #include <cmath>
 
 #include "moed/tests/kernels/harness/cases.h"
+#include "moed/tests/reference/gate.h"
 
 namespace moed::test {
+namespace {
+
+// Adds the options and the inputs of the losses. A token keeps one finite logit, so that its
+// logsumexp is finite.
+template <class Op>
+void DrawLosses(Random& random, bool with_counts, Case<Op>& call) {
+  HostTensor& logits = call.in["logits"];
+  const int tokens = logits.shape()[0];
+  const int experts = reference::NumExperts(call.options.router, logits.view());
+  for (int64_t i = 0; i < logits.size(); ++i) {
+    if (logits[i] == INFINITY || (i % logits.shape()[1] == 0 && !std::isfinite(logits[i])))
+      logits.Set(i, 1);
+  }
+  const int sequences = tokens == 0 || random.OneIn(3) ? 1 : RandomDivisor(random, tokens);
+  call.options.losses = {.sequences = sequences, .interleaved = random.OneIn(2)};
+  if (random.OneIn(2)) {
+    call.in["padding_mask"] = HostTensor(DType::kBool, {tokens});
+    random.Sprinkle(call.in["padding_mask"], random.Pick({1, 2, 2, 9}), {1});
+  }
+  if (random.OneIn(4)) call.in["active_tokens"] = random.Uniform(DType::kI32, {1}, 0, tokens);
+  if (!with_counts) return;
+  const DType dtype = random.Pick({DType::kI32, DType::kI64, DType::kF32});
+  call.in["total_counts"] =
+      random.Uniform(dtype, {sequences, experts}, 0, random.Pick({0, 3, 5000}));
+}
+
+}  // namespace
+
+Case<Route> RandomRouteWithLosses(Random& random) {
+  Case<Route> call = RandomRoute(random, 256);
+  HostTensor& logits = call.in["logits"];
+  // F32 may tie two capped logits that are close, so these are equal or far apart.
+  logits = call.options.router.soft_cap > 0 || random.OneIn(4)
+               ? random.Ties(logits.dtype(), logits.shape(), 9)
+               : random.Normal(logits.dtype(), logits.shape(), 2);
+  if (random.OneIn(4)) random.Sprinkle(logits, 9, {NAN, -INFINITY});
+  DrawLosses(random, random.OneIn(3), call);
+  return call;
+}
+
+Case<RouteGradient> RandomLossGradient(Random& random) {
+  Case<RouteGradient> call = RandomRouteGradient(random);
+  const int wanted = random.Int(1, 3);
+  DrawLosses(random, wanted != 2, call);
+  if (wanted != 2) call.in["grad_balance_loss"] = random.Normal(random.FloatType(), {1});
+  if (wanted != 1) call.in["grad_z_loss"] = random.Normal(random.FloatType(), {1});
+  if (call.options.router.score == Score::kSparseMixer || random.OneIn(2))
+    call.in.erase("grad_weights");
+  return call;
+}
 
 Case<RouteGradient> RandomRouteGradient(Random& random, bool smooth) {
   Case<Route> route = RandomSelection(random, smooth ? 2 : 200);

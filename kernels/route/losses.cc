@@ -1,0 +1,113 @@
+#include "moed/kernels/route/losses.h"
+
+#include "moed/kernels/core/check.h"
+#include "moed/kernels/route/route_internal.h"
+
+namespace moed::internal {
+namespace {
+
+constexpr int kMaxSequences = 1 << 20;
+constexpr const char* kLosses = "losses";
+
+LossGate LossGateOf(const auto& options, const auto& inputs) {
+  return {GateOf(options.router, inputs.logits, {}), options.losses.value_or(LossOptions{}),
+          Indices(inputs.active_tokens), inputs.padding_mask.template as<const uint8_t>()};
+}
+
+bool NeedsCounts(const Route::Inputs& inputs, const Route::Outputs& outputs) {
+  return outputs.balance_counts || (outputs.balance_loss && !inputs.total_counts);
+}
+
+// The K largest logits of each token, whatever bias, groups and forced ids make the router choose.
+Tensor EnqueuePlainChoices(const LossGate& gate, Launcher& launcher) {
+  Tensor ids;
+  launcher.Require(ids, DType::kI32, {gate.tokens, gate.slots});
+  PaddedSelectStage plain{{gate}, gate.padding_mask};
+  plain.select.router.groups = plain.select.router.top_groups = 1;
+  // The weights are not kept, and this score is the cheapest.
+  plain.select.router.score = Score::kSigmoid;
+  plain.select.active_tokens = gate.active_tokens;
+  plain.select.ids = ids.data;
+  launcher.LaunchOnCpu(kLosses, plain);
+  return ids;
+}
+
+// Without `counts` there are no slopes.
+LossFactorStage EnqueueFactors(const LossGate& gate, const Tensor& counts, Launcher& launcher) {
+  LossFactorStage stage{gate};
+  if (IsFloating(counts.dtype)) {
+    stage.real_counts = Floats(counts);
+  } else {
+    stage.whole_counts = Indices(counts);
+  }
+  if (counts) stage.slopes = launcher.Scratch<float>(gate.losses.sequences * gate.SlopePitch());
+  stage.token_share = launcher.Scratch<float>(1);
+  stage.status = launcher.status_word();
+  launcher.LaunchOnCpu(kLosses, stage);
+  return stage;
+}
+
+}  // namespace
+
+absl::Status CheckPadding(const Gate& gate, const Tensor& active_tokens,
+                          const Tensor& padding_mask) {
+  MOED_RETURN_IF_ERROR(CheckOptional("active_tokens", active_tokens, kIndices, {kOneValue}));
+  return CheckOptional("padding_mask", padding_mask, Only(DType::kBool),
+                       {SameAs("logits", gate.tokens, "tokens")});
+}
+
+absl::Status CheckLosses(const Gate& gate, const std::optional<LossOptions>& losses,
+                         const Tensor& total_counts) {
+  if (!losses) return total_counts ? Invalid("total_counts", "needs losses") : absl::OkStatus();
+  const int sequences = losses->sequences;
+  MOED_RETURN_IF_ERROR(CheckRange("losses.sequences", sequences, 1, kMaxSequences));
+  if (gate.tokens % sequences != 0) {
+    return Invalid("losses.sequences", "is ", sequences, "; expected a divisor of the ",
+                   gate.tokens, " tokens in logits");
+  }
+  return CheckOptional(
+      "total_counts", total_counts, kIndices | Only(DType::kF32),
+      {SameAs("losses", sequences, "sequences"), SameAs("logits", gate.experts, "experts")});
+}
+
+bool CountsOwnChoices(const Route::Options& options, const Route::Inputs& inputs,
+                      const Route::Outputs& outputs) {
+  return NeedsCounts(inputs, outputs) && !inputs.bias && !inputs.forced_ids &&
+         options.router.groups <= 1;
+}
+
+void EnqueueLosses(const Route::Options& options, const Route::Inputs& inputs,
+                   Route::Outputs outputs, Launcher& launcher) {
+  const LossGate gate = LossGateOf(options, inputs);
+  if (NeedsCounts(inputs, outputs)) {
+    const Tensor ids = CountsOwnChoices(options, inputs, outputs)
+                           ? outputs.ids
+                           : EnqueuePlainChoices(gate, launcher);
+    const auto form = ids.dtype == DType::kI64 ? Choices::Form::kI64 : Choices::Form::kI32;
+    launcher.Require(outputs.balance_counts, DType::kI32, {gate.losses.sequences, gate.experts});
+    launcher.LaunchOnCpu(
+        kLosses, BalanceCountStage{
+                     gate, {ids.data, form, gate.slots}, outputs.balance_counts.as<int32_t>()});
+  }
+  if (!outputs.balance_loss && !outputs.z_loss) return;
+  Tensor counts;
+  if (outputs.balance_loss)
+    counts = inputs.total_counts ? inputs.total_counts : outputs.balance_counts;
+  const LossFactorStage factors = EnqueueFactors(gate, counts, launcher);
+  launcher.LaunchOnCpu(
+      kLosses, LossStage{gate, factors.slopes, factors.token_share,
+                         launcher.Scratch<float>(gate.tokens), launcher.Scratch<float>(gate.tokens),
+                         outputs.balance_loss.as<float>(), outputs.z_loss.as<float>()});
+}
+
+void EnqueueLossGradient(const RouteGradient::Options& options, const RouteGradient::Inputs& inputs,
+                         const Tensor& grad_logits, Launcher& launcher) {
+  const LossGate gate = LossGateOf(options, inputs);
+  const LossFactorStage factors = EnqueueFactors(gate, inputs.total_counts, launcher);
+  launcher.LaunchOnCpu(
+      kLosses, LossGradientStage{gate, factors.slopes, factors.token_share,
+                                 Floats(inputs.grad_balance_loss), Floats(inputs.grad_z_loss),
+                                 grad_logits.as<float>(), static_cast<bool>(inputs.grad_weights)});
+}
+
+}  // namespace moed::internal
