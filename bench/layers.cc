@@ -1,6 +1,8 @@
 #include "moed/bench/layers.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "moed/bench/seeded.h"
@@ -15,7 +17,18 @@ constexpr size_t kWeightPattern = 1 << 20;
 ExpertMatrices DescribeStack(const LayerShape& shape, int64_t outputs, int64_t inputs) {
   const int64_t experts = shape.experts;
   ExpertMatrices stack;
-  if (shape.format == DType::kU8) {
+  if (shape.format == DType::kI32) {
+    const Shape groups = {experts, outputs, inputs / (shape.as_gptq ? 128 : 32)};
+    stack = {{DType::kI32, {experts, outputs, inputs / 8}}, {DType::kBF16, groups}};
+    if (shape.as_gptq) {
+      stack.zero_points = {DType::kU8, groups};
+      stack.order = {DType::kI32, {experts, inputs == shape.hidden ? 2 : 1, inputs}};
+    }
+  } else if (shape.format == DType::kI8) {
+    stack = {.values = {DType::kU8, {experts, outputs, inputs / 16, 8}},
+             .scales = {DType::kF8E4M3, {experts, outputs, inputs / 16}},
+             .row_scales = {DType::kF32, {experts, outputs}}};
+  } else if (shape.format == DType::kU8) {
     stack = {{DType::kU8, {experts, outputs, inputs / 32, 16}},
              {DType::kU8, {experts, outputs, inputs / 32}}};
   } else if (shape.options.transposed) {
@@ -43,7 +56,19 @@ void FillStack(Rig& rig, const ExpertMatrices& stack) {
   std::vector<std::byte> codes(kWeightPattern);
   for (std::byte& code : codes) code = static_cast<std::byte>(random() & (fp8 ? 0xFE : 0xFF));
   fill(stack.values, codes);
-  fill(stack.scales, fp8 ? Encode(std::array{2e-4F}, DType::kF32) : std::vector{std::byte{120}});
+  if (stack.format() == WeightFormat::kMxfp4 || stack.format() == WeightFormat::kNvfp4) {
+    fill(stack.scales, {std::byte{120}});  // 2^-7 in the one, and 256 in the other
+  } else {
+    fill(stack.scales, Encode(std::array{fp8 ? 2e-4F : 4e-3F}, stack.scales.dtype));
+  }
+  fill(stack.row_scales, Encode(std::array{3e-5F}, DType::kF32));
+  fill(stack.zero_points, {std::byte{7}});
+  if (!stack.order) return;
+  std::vector<int32_t> order(stack.order.shape[2]);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, random);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(order));
+  fill(stack.order, {bytes.begin(), bytes.end()});
 }
 
 // Device memory for the small tensors of one case.

@@ -8,15 +8,18 @@
 namespace moed::bench {
 
 struct LayerShape {
+  bool CpuOnly() const { return format == DType::kI32 || format == DType::kI8; }
+
   const char* name;  // the model, and then the format of its weights
   int experts;
   int hidden;
   int inner;
-  DType format;  // kU8 is MXFP4
+  DType format;  // kU8 is MXFP4, kI8 is NVFP4, and kI32 is INT4 in groups of 32
   RouterOptions router;
   ExpertOptions options;
   bool biased = false;
   DType x_dtype = DType::kBF16;
+  bool as_gptq = false;  // INT4 in groups of 128, with zero points and an activation order
 };
 
 constexpr RouterOptions kTop8{.top_k = 8, .renormalize = true};
@@ -38,10 +41,20 @@ inline constexpr std::array kLayerShapes = {
                kGptOssExperts,
                true},
     LayerShape{"granite/bf16", 32, 1024, 512, DType::kBF16, kTop8},
+    LayerShape{"qwen3-moe/int4", 128, 2048, 768, DType::kI32, kTop8},
+    LayerShape{"kimi-k2/int4", 384, 7168, 2048, DType::kI32, SigmoidRouter(8, 2.827F)},
+    LayerShape{"qwen3-moe/nvfp4", 128, 2048, 768, DType::kI8, kTop8},
     // Each of these differs from the first in one way, to expose slow paths.
     LayerShape{"qwen3-moe/f16", 128, 2048, 768, DType::kF16, kTop8, {}, false, DType::kF16},
     LayerShape{"qwen3-moe/f32", 128, 2048, 768, DType::kF32, kTop8, {}, false, DType::kF32},
     LayerShape{"qwen3-moe/transposed", 128, 2048, 768, DType::kBF16, kTop8, {.transposed = true}},
+    LayerShape{.name = "qwen3-moe/gptq",
+               .experts = 128,
+               .hidden = 2048,
+               .inner = 768,
+               .format = DType::kI32,
+               .router = kTop8,
+               .as_gptq = true},
     LayerShape{"odd-i/bf16", 128, 2048, 744, DType::kBF16, kTop8},
 };
 

@@ -21,20 +21,51 @@ int64_t OutputsOf(const Tensor& values, bool transposed) {
   return values.shape[transposed ? 2 : 1];
 }
 
-absl::Status CheckMxfp4(const std::string& name, const ExpertMatrices& matrices,
-                        const StackAxes& axes) {
-  if (axes.inputs.least % kMxfp4Block != 0) {
-    return Invalid(name, "is MXFP4, which takes its inputs in blocks of ", kMxfp4Block, ", but ",
-                   axes.inputs.source, " has ", axes.inputs.least, " ", axes.inputs.name);
-  }
-  const Axis blocks = SameAs(axes.inputs.source, axes.inputs.least / kMxfp4Block, "blocks of 32");
+absl::Status CheckWholeBlocks(const std::string& name, const char* format, int block,
+                              const Axis& inputs) {
+  if (inputs.least % block == 0) return absl::OkStatus();
+  return Invalid(name, "is ", format, ", which takes its inputs in blocks of ", block, ", but ",
+                 inputs.source, " has ", inputs.least, " ", inputs.name);
+}
+
+absl::Status CheckFp4(const std::string& name, const ExpertMatrices& matrices,
+                      const StackAxes& axes) {
+  const bool mx = matrices.format() == WeightFormat::kMxfp4;
+  const int block = mx ? kMxfp4Block : kNvfp4Block;
+  MOED_RETURN_IF_ERROR(CheckWholeBlocks(name, mx ? "MXFP4" : "NVFP4", block, axes.inputs));
+  const Axis blocks =
+      SameAs(axes.inputs.source, axes.inputs.least / block, mx ? "blocks of 32" : "blocks of 16");
   const Tensor& values = matrices.values;
-  MOED_RETURN_IF_ERROR(CheckRequired(
-      name, values, Only(DType::kU8),
-      {axes.experts, axes.outputs, blocks, {"bytes", kMxfp4Block / 2, kMxfp4Block / 2}}));
-  return CheckRequired(name + "_scales", matrices.scales, Only(DType::kU8),
+  MOED_RETURN_IF_ERROR(
+      CheckRequired(name, values, Only(DType::kU8),
+                    {axes.experts, axes.outputs, blocks, {"bytes", block / 2, block / 2}}));
+  return CheckRequired(name + "_scales", matrices.scales, Only(DType::kU8) | Only(DType::kF8E4M3),
                        {SameAs(name.c_str(), values.shape[0], "experts"),
                         SameAs(name.c_str(), values.shape[1], "outputs"), blocks});
+}
+
+absl::Status CheckInt4(const std::string& name, const ExpertMatrices& matrices,
+                       const StackAxes& axes) {
+  MOED_RETURN_IF_ERROR(CheckWholeBlocks(name, "INT4", kLeastInt4Group, axes.inputs));
+  const int64_t inputs = axes.inputs.least;
+  MOED_RETURN_IF_ERROR(CheckRequired(
+      name, matrices.values, Only(DType::kI32),
+      {axes.experts, axes.outputs, SameAs(axes.inputs.source, inputs / 8, "words of 8 inputs")}));
+  const Axis experts = SameAs(name.c_str(), matrices.values.shape[0], "experts");
+  const Axis outputs = SameAs(name.c_str(), matrices.values.shape[1], "outputs");
+  const std::string scales = name + "_scales";
+  const int64_t most_groups = inputs / kLeastInt4Group;
+  MOED_RETURN_IF_ERROR(CheckRequired(scales, matrices.scales, kFloats,
+                                     {experts, outputs, {"groups", 1, most_groups}}));
+  const int64_t groups = matrices.scales.shape[2];
+  if (most_groups % groups != 0) {
+    return Invalid(scales, "has ", groups, " groups; expected each to hold the same multiple of ",
+                   kLeastInt4Group, " of the ", inputs, " inputs");
+  }
+  MOED_RETURN_IF_ERROR(CheckOptional(name + "_zero_points", matrices.zero_points, Only(DType::kU8),
+                                     {experts, outputs, SameAs(scales.c_str(), groups, "groups")}));
+  return CheckOptional(name + "_order", matrices.order, Only(DType::kI32),
+                       {experts, {"matrices", axes.halves, axes.halves}, axes.inputs});
 }
 
 absl::Status CheckFp8Scales(const std::string& name, const ExpertMatrices& matrices, int halves) {
@@ -53,11 +84,13 @@ absl::Status CheckValues(const std::string& name, const ExpertMatrices& matrices
     MOED_RETURN_IF_ERROR(
         CheckRequired(name, values, kFloats, {axes.experts, axes.inputs, axes.outputs}));
   } else if (values.dtype == DType::kU8) {
-    return CheckMxfp4(name, matrices, axes);
+    return CheckFp4(name, matrices, axes);
+  } else if (values.dtype == DType::kI32) {
+    return CheckInt4(name, matrices, axes);
   } else {
-    MOED_RETURN_IF_ERROR(CheckRequired(name, values,
-                                       kFloats | Only(DType::kF8E4M3) | Only(DType::kU8),
-                                       {axes.experts, axes.outputs, axes.inputs}));
+    MOED_RETURN_IF_ERROR(CheckRequired(
+        name, values, kFloats | Only(DType::kF8E4M3) | Only(DType::kU8) | Only(DType::kI32),
+        {axes.experts, axes.outputs, axes.inputs}));
   }
   if (values.dtype == DType::kF8E4M3) return CheckFp8Scales(name, matrices, axes.halves);
   if (!matrices.scales) return absl::OkStatus();
@@ -68,9 +101,16 @@ absl::Status CheckValues(const std::string& name, const ExpertMatrices& matrices
 absl::Status CheckStack(const std::string& name, const ExpertMatrices& matrices,
                         const StackAxes& axes, bool transposed) {
   MOED_RETURN_IF_ERROR(CheckValues(name, matrices, axes, transposed));
-  return CheckOptional(name + "_bias", matrices.bias, kFloats,
-                       {SameAs(name.c_str(), matrices.values.shape[0], "experts"),
-                        SameAs(name.c_str(), OutputsOf(matrices.values, transposed), "outputs")});
+  if (matrices.format() != WeightFormat::kInt4 && (matrices.zero_points || matrices.order)) {
+    return Invalid(name + (matrices.order ? "_order" : "_zero_points"), "is given, but ", name,
+                   " is ", Name(matrices.values.dtype), " and not INT4");
+  }
+  const Axis experts = SameAs(name.c_str(), matrices.values.shape[0], "experts");
+  const Axis outputs = SameAs(name.c_str(), OutputsOf(matrices.values, transposed), "outputs");
+  MOED_RETURN_IF_ERROR(CheckOptional(name + "_bias", matrices.bias, kFloats, {experts, outputs}));
+  if (!matrices.row_scales) return absl::OkStatus();
+  return CheckRequired(name + "_row_scales", matrices.row_scales, Only(DType::kF32),
+                       {experts, outputs});
 }
 
 absl::Status CheckExpertOptions(const std::string& prefix, const ExpertOptions& options) {

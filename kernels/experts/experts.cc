@@ -9,7 +9,8 @@ namespace moed {
 namespace internal {
 namespace {
 
-Matrices MatricesOf(const ExpertMatrices& stack, bool transposed, int inputs) {
+Matrices MatricesOf(const ExpertMatrices& stack, bool transposed, int inputs,
+                    const Launcher& launcher) {
   return {.values = stack.values.data,
           .dtype = stack.values.dtype,
           .scales = stack.scales.as<const void>(),
@@ -17,7 +18,13 @@ Matrices MatricesOf(const ExpertMatrices& stack, bool transposed, int inputs) {
           .experts = static_cast<int>(stack.values.shape[0]),
           .outputs = static_cast<int>(stack.values.shape[transposed ? 2 : 1]),
           .inputs = inputs,
-          .transposed = transposed};
+          .transposed = transposed,
+          .scale_dtype = stack.scales.dtype,
+          .group = stack.scales ? static_cast<int>(inputs / stack.scales.shape[2]) : 0,
+          .row_scales = stack.row_scales.as<const float>(),
+          .zero_points = stack.zero_points.as<const uint8_t>(),
+          .order = stack.order.as<const int32_t>(),
+          .status = launcher.status_word()};
 }
 
 // What a BF16 model computes is rounded to BF16 between the steps, and all else stays in F32: the
@@ -27,7 +34,7 @@ Tensor EnqueueIntoScratch(ProjectStage stage, Launcher& launcher) {
   if (stage.large && stage.matrices.dtype == DType::kF8E4M3 && source.dtype == DType::kBF16) {
     stage.source_copy = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.width);
     stage.source_scales = launcher.Scratch<float>(source.rows);
-  } else if (stage.large && stage.matrices.dtype == DType::kU8) {
+  } else if (stage.large && stage.matrices.format() == WeightFormat::kMxfp4) {
     stage.source_copy = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.planes_per_row() *
                                                   source.CopyRowBytes());
   }
@@ -42,7 +49,8 @@ Tensor EnqueueIntoScratch(ProjectStage stage, Launcher& launcher) {
 // Both projections. `up` has the source and says which rows each expert takes.
 Tensor EnqueueProjections(ProjectStage up, const ExpertOptions& options,
                           const ExpertWeights& weights, Launcher& launcher) {
-  up.matrices = MatricesOf(weights.gate_up, options.transposed, up.source.width);
+  if (const char* cause = weights.CpuOnly()) launcher.RequireCpu(cause);
+  up.matrices = MatricesOf(weights.gate_up, options.transposed, up.source.width, launcher);
   if (options.gated() && !options.interleaved) up.matrices.halves = 2;
   up.finish = Finish::kActivation;
   up.options = options;
@@ -54,7 +62,7 @@ Tensor EnqueueProjections(ProjectStage up, const ExpertOptions& options,
   }
   const Tensor inner = EnqueueIntoScratch(up, launcher);
   return EnqueueIntoScratch(
-      {.matrices = MatricesOf(weights.down, options.transposed, up.width()),
+      {.matrices = MatricesOf(weights.down, options.transposed, up.width(), launcher),
        .source = EnqueueOperand(inner, launcher),
        .rows = up.rows,
        .offsets = up.offsets,

@@ -1,5 +1,6 @@
-// MXFP4 on x86's vector units. Turning codes into floats takes longer than reading them, so each
-// block of 32 inputs is rounded to 8-bit integers, and the codes are multiplied as integers too.
+// The 4-bit formats on x86's vector units. Turning codes into floats takes longer than reading
+// them, so each run of 16 inputs is rounded to 8-bit integers, and the codes are multiplied as
+// integers.
 #if defined(MOED_INTEGER_PRODUCTS_CPU_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef MOED_INTEGER_PRODUCTS_CPU_INL_H_
 #undef MOED_INTEGER_PRODUCTS_CPU_INL_H_
@@ -7,26 +8,148 @@
 #define MOED_INTEGER_PRODUCTS_CPU_INL_H_
 #endif
 
-#include "moed/kernels/core/cpu/scratch.h"
-#include "moed/kernels/experts/weight_rows_cpu-inl.h"
+#include "moed/kernels/experts/nibbles_cpu-inl.h"
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 
-// A step is a vector of codes, of which each lane of sums takes eight. A token is kTerms sets of
-// integers, of which the second holds what the first leaves over. VNNI gives the same sums sooner.
-template <int kTerms, bool kVnni = false>
-class IntegerMxfp4 : public Mxfp4Rows {
+// Joins neighbouring lanes `kLevels` times over, and leaves the results in order from the first
+// lane on. Each result takes its terms in one order, however many vectors there are.
+template <int kLevels, size_t kCount, class Join>
+HWY_INLINE Floats JoinNeighbours(const std::array<Floats, kCount>& vectors, Join join) {
+  if constexpr (kLevels == 0) {
+    static_assert(kCount == 1);
+    return vectors[0];
+  } else {
+    std::array<Floats, (kCount + 1) / 2> joined;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < joined.size(); ++i) {
+      const auto [even, odd] = Unzip(vectors[2 * i], vectors[std::min(2 * i + 1, kCount - 1)]);
+      joined[i] = join(even, odd);
+    }
+    return JoinNeighbours<kLevels - 1>(joined, join);
+  }
+}
+
+// A step has a run for each lane.
+constexpr int kStepInputs = kRunInputs * kLanes;
+
+constexpr hn::ScalableTag<uint8_t> kOctets;
+using Octets = hn::Vec<hn::ScalableTag<uint8_t>>;
+
+// A step of a token, as integers. A token that has more than 8 bits is two such terms, of which the
+// second holds what the first leaves over.
+struct Term {
+  // In the order of a run's nibbles: the even and the odd of its first eight inputs, and of its
+  // last.
+  Words integers[4];
+  Ints lifts;  // takes the codes' lift out of a run's sum, or a zero point of 1
+  Floats scales;
+};
+
+// Adds the products of each lane's 16 pairs of bytes to `sums`. VNNI gives the same sums sooner.
+template <bool kVnni>
+HWY_INLINE Ints AddProducts(const Octets (&codes)[4], const Term& term, Ints sums) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kVnni) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      // Highway's target does not include it, so the compiler would refuse the intrinsic.
+      asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(codes[i].raw), "vm"(term.integers[i].raw));
+    }
+    return sums;
+  }
+#define MOED_X86(name) _mm512_##name
+#else
+#define MOED_X86(name) _mm256_##name
+#endif
+  auto pairs = MOED_X86(maddubs_epi16)(codes[0].raw, term.integers[0].raw);
+#pragma GCC unroll 3
+  for (int i = 1; i < 4; ++i) {
+    pairs = MOED_X86(add_epi16)(pairs, MOED_X86(maddubs_epi16)(codes[i].raw, term.integers[i].raw));
+  }
+  return hn::Add(sums, Ints{MOED_X86(madd_epi16)(pairs, MOED_X86(set1_epi16)(1))});
+}
+
+// For values that fit 16 bits, of which `small` is not negative.
+HWY_INLINE Ints MultiplyShort(Words small, Ints values) {
+  return Ints{MOED_X86(madd_epi16)(small.raw, values.raw)};
+}
+#undef MOED_X86
+
+// The steps between a run's integers. An infinity or a NaN gives a NaN.
+HWY_INLINE Floats StepSizes(const float* values) {
+  std::array<Floats, kRunInputs> magnitudes;
+  for (int64_t i = 0; i < kRunInputs; ++i) {
+    magnitudes[i] = hn::Abs(hn::Load(kFloats, values + i * kLanes));
+  }
+  const Floats largest = JoinNeighbours<4>(magnitudes, [](Floats a, Floats b) HWY_ATTR {
+    return FromBits(hn::Max(BitsOf(a), BitsOf(b)));
+  });
+  // Smaller steps would be denormal.
+  const Floats sizes = hn::Mul(hn::Max(largest, Splat(0x1p-110F)), Splat(1.0F / 127));
+  return hn::Add(sizes, hn::Sub(largest, largest));
+}
+
+// Leaves in `values` what the integers miss.
+HWY_NOINLINE inline void RoundStep(float* values, int lift, float unit, Term& term) {
+  const Floats sizes = StepSizes(values);
+  HWY_ALIGN float size_of_run[kLanes];
+  HWY_ALIGN float inverse_of_run[kLanes];
+  hn::Store(sizes, kFloats, size_of_run);
+  hn::Store(hn::Div(Splat(1), sizes), kFloats, inverse_of_run);
+  constexpr hn::Rebind<int8_t, FloatTag> kIntegers;
+  HWY_ALIGN int8_t integers[kStepInputs];
+  for (int at = 0; at < kStepInputs; at += kLanes) {
+    const Floats exact = hn::Load(kFloats, values + at);
+    const Floats rounded = hn::Round(hn::Mul(exact, Splat(inverse_of_run[at / kRunInputs])));
+    hn::Store(hn::NegMulAdd(rounded, Splat(size_of_run[at / kRunInputs]), exact), kFloats,
+              values + at);
+    hn::Store(hn::DemoteTo(kIntegers, hn::NearestInt(rounded)), kIntegers, integers + at);
+  }
+
+  alignas(16) static constexpr uint8_t kAsNibbles[] = {0, 2,  4,  6,  1, 3,  5,  7,
+                                                       8, 10, 12, 14, 9, 11, 13, 15};
+  const auto runs = [&](int64_t quarter) HWY_ATTR {
+    const auto* first = reinterpret_cast<const uint8_t*>(integers) + quarter * 4 * kLanes;
+    return hn::BitCast(kFloats, hn::TableLookupBytes(hn::Load(kOctets, first),
+                                                     hn::LoadDup128(kOctets, kAsNibbles)));
+  };
+  const Pair front = Unzip(runs(0), runs(1));
+  const Pair back = Unzip(runs(2), runs(3));
+  const Pair even = Unzip(front.even, back.even);
+  const Pair odd = Unzip(front.odd, back.odd);
+  term.integers[0] = BitsOf(even.even);
+  term.integers[1] = BitsOf(odd.even);
+  term.integers[2] = BitsOf(even.odd);
+  term.integers[3] = BitsOf(odd.odd);
+
+  const Octets lifts = hn::Set(kOctets, lift);
+  term.lifts = hn::Neg(AddProducts<false>({lifts, lifts, lifts, lifts}, term, hn::Zero(kInts)));
+  // A run of zeros would otherwise make a denormal of its weights' scale.
+  const Words any = hn::Or(hn::Or(term.integers[0], term.integers[1]),
+                           hn::Or(term.integers[2], term.integers[3]));
+  const auto empty = hn::RebindMask(kFloats, hn::Eq(any, hn::Zero(kWords)));
+  term.scales = hn::Mul(sizes, hn::IfThenZeroElse(empty, Splat(unit)));
+}
+
+template <class Format, int kTerms, bool kVnni = false>
+class IntegerProducts {
  public:
-  static constexpr int kStepValues = 8 * kLanes;
+  static constexpr int kBits = 4;
+  using Scales = RunScales<Format>;
 
   // Turns a row of F32 values, with zeros up to a whole step, into its terms in the same place.
   static void Prepare(float* row, int width) {
-    for (int first = 0; first < width; first += kStepValues) {
-      HWY_ALIGN float values[kStepValues];
+    static_assert(kTerms * sizeof(Term) <= kStepInputs * sizeof(float));
+    auto* next = reinterpret_cast<Term*>(row);
+    for (int first = 0; first < width; first += kStepInputs) {
+      HWY_ALIGN float values[kStepInputs];
       std::memcpy(values, row + first, sizeof(values));
-      for (int term = 0; term < kTerms; ++term) Round(values, TermsAt(row, first)[term]);
+      for (int term = 0; term < kTerms; ++term) {
+        RoundStep(values, Format::kZeroPoints ? 1 : Format::kLift, Format::kUnit, *next++);
+      }
     }
   }
 
@@ -35,143 +158,83 @@ class IntegerMxfp4 : public Mxfp4Rows {
   static HWY_NOINLINE void Multiply(const WeightRow* rows, int inputs, int64_t ahead,
                                     const float* tokens, int64_t token_pitch, float* to,
                                     int64_t sum_pitch) {
-    Floats sums[kOutputs][kTokens];
-    for (auto& of_row : sums) {
-      for (Floats& sum : of_row) sum = hn::Zero(kFloats);
-    }
-    const auto codes_of = [&](int r, int64_t input) {
-      return reinterpret_cast<const uint8_t*>(rows[r].values) + input / 2;
-    };
-    const auto scales_of = [&](int r, int64_t input) {
-      return static_cast<const uint8_t*>(rows[r].scales) + input / kMxfp4Block;
-    };
-    int64_t input = 0;
-    for (; input + kStepValues <= inputs; input += kStepValues) {
+    std::array<Floats, size_t{kTokens} * kOutputs> sums;
+#pragma GCC unroll 16
+    for (Floats& sum : sums) sum = hn::Zero(kFloats);
+    const auto add_step = [&](int64_t run, auto load) HWY_ATTR {
+      const auto* terms = reinterpret_cast<const Term*>(tokens) + run / kLanes * kTerms;
 #pragma GCC unroll 4
       for (int r = 0; r < kOutputs; ++r) {
-        __builtin_prefetch(codes_of(r, input) + ahead, 0, 2);
-        AddStep(codes_of(r, input), scales_of(r, input), tokens + input, token_pitch, sums[r]);
+        const auto* codes = reinterpret_cast<const float*>(rows[r].values) + 2 * run;
+        // The rows are adjacent, and memory gives them sooner when it is asked in their order.
+        const int64_t coming = ahead + (run * kOutputs + int64_t{r} * kLanes) * kRunInputs / 2;
+        for (int64_t line = 0; line < kStepInputs / 2; line += kCacheLine) {
+          __builtin_prefetch(rows[0].values + coming + line, 0, 2);
+        }
+        Step step = {.scales = load(rows[r].scales + run, 0, 1)};
+        if constexpr (Format::kZeroPoints) {
+          step.zero_points = BitsOf(load(rows[r].zero_points + run, 0, 1));
+        }
+        Unpack(Unzip(load(codes, 0, 2), load(codes, kLanes, 2)), step.codes);
+#pragma GCC unroll 8
+        for (int i = 0; i < kTokens * kTerms; ++i) {
+          const auto* own = reinterpret_cast<const float*>(terms) + i / kTerms * token_pitch;
+          Floats& sum = sums[i / kTerms * kOutputs + r];
+          sum = step.AddTo(sum, reinterpret_cast<const Term*>(own)[i % kTerms]);
+        }
       }
+    };
+    const int64_t runs = inputs / kRunInputs;
+    int64_t run = 0;
+    for (; run + kLanes <= runs; run += kLanes) {
+      add_step(run, [](const float* words, int first, int /*words_a_run*/)
+                        HWY_ATTR { return hn::LoadU(kFloats, words + first); });
     }
+    if (run < runs) {
+      add_step(run, [&](const float* words, int first, int words_a_run) HWY_ATTR {
+        const int64_t left = std::max<int64_t>((runs - run) * words_a_run - first, 0);
+        return hn::MaskedLoad(hn::FirstN(kFloats, left), kFloats, words + first);
+      });
+    }
+    HWY_ALIGN float totals[kLanes];
+    const auto add = [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); };
+    hn::Store(JoinNeighbours<std::countr_zero(unsigned{kLanes})>(sums, add), kFloats, totals);
 #pragma GCC unroll 4
-    for (int r = 0; r < kOutputs; ++r) {
-      if (input < inputs) {
-        uint8_t codes[kStepValues / 2] = {};
-        uint8_t scales[kBlocks] = {};
-        std::memcpy(codes, codes_of(r, input), (inputs - input) / 2);
-        std::memcpy(scales, scales_of(r, input), (inputs - input) / kMxfp4Block);
-        AddStep(codes, scales, tokens + input, token_pitch, sums[r]);
-      }
-#pragma GCC unroll 4
-      for (int t = 0; t < kTokens; ++t) {
-        to[t * sum_pitch + r] = hn::GetLane(hn::SumOfLanes(kFloats, sums[r][t]));
-      }
+    for (int64_t t = 0; t < kTokens; ++t) {
+      std::memcpy(to + t * sum_pitch, totals + t * kOutputs, kOutputs * sizeof(float));
     }
   }
 
  private:
-  static constexpr int kBlocks = kStepValues / kMxfp4Block;
-  static constexpr hn::ScalableTag<uint8_t> kOctets{};
-  using Octets = hn::Vec<hn::ScalableTag<uint8_t>>;
-  // The instruction takes unsigned weights, so each is twice its value plus this.
-  static constexpr uint8_t kLift = 12;
+  // A step of a row of weights.
+  struct Step {
+    HWY_INLINE Floats AddTo(Floats sums, const Term& term) const {
+      const Ints lifts = Format::kZeroPoints ? MultiplyShort(zero_points, term.lifts) : term.lifts;
+      return hn::MulAdd(hn::ConvertTo(kFloats, AddProducts<kVnni>(codes, term, lifts)),
+                        hn::Mul(scales, term.scales), sums);
+    }
 
-  struct Term {
-    int8_t integers[2][4 * kLanes];  // of the even inputs and of the odd ones, as the nibbles are
-    float scales[kLanes];
-    float lifts[kLanes];  // takes kLift out of a lane's scaled sum
+    Floats scales;
+    Words zero_points;
+    Octets codes[4];
   };
-  static_assert(kTerms * sizeof(Term) <= kStepValues * sizeof(float));
 
-  static HWY_INLINE Term* TermsAt(float* row, int input) {
-    return reinterpret_cast<Term*>(row + input);
+  static HWY_INLINE Octets Lifted(Octets nibbles) {
+    if constexpr (requires { Format::kLifted; }) {
+      return hn::TableLookupBytes(hn::LoadDup128(kOctets, Format::kLifted), nibbles);
+    }
+    return nibbles;
   }
 
-  static HWY_INLINE Floats LaneSums(Octets even, Octets odd, const Term& term) {
-    const auto* integers = reinterpret_cast<const decltype(even.raw)*>(term.integers);
-#if HWY_TARGET == HWY_AVX3
-    if constexpr (kVnni) {
-      // Highway's target does not include it, so the compiler would refuse the intrinsic.
-      __m512i sums = _mm512_setzero_si512();
-      asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(even.raw), "vm"(integers[0]));
-      asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(odd.raw), "vm"(integers[1]));
-      return hn::ConvertTo(kFloats, Ints{sums});
-    }
-    const __m512i pairs = _mm512_add_epi16(_mm512_maddubs_epi16(even.raw, integers[0]),
-                                           _mm512_maddubs_epi16(odd.raw, integers[1]));
-    return hn::ConvertTo(kFloats, Ints{_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))});
-#else
-    const __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16(even.raw, integers[0]),
-                                           _mm256_maddubs_epi16(odd.raw, integers[1]));
-    return hn::ConvertTo(kFloats, Ints{_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))});
-#endif
-  }
-
-  // Leaves in `values` what the integers miss.
-  static HWY_INLINE void Round(float* values, Term& term) {
-    constexpr hn::Rebind<int8_t, FloatTag> kIntegers;
-    for (int64_t first = 0; first < kStepValues; first += kMxfp4Block) {
-      const float scale = ScaleOf(values + first);
-      std::fill_n(term.scales + first / 8, kMxfp4Block / 8, scale / 2);
-      for (int64_t at = first; at < first + kMxfp4Block; at += kPairValues) {
-        Floats rounded[2];
-        for (int64_t i = 0; i < 2; ++i) {
-          float* own = values + at + i * kLanes;
-          rounded[i] = hn::Round(hn::Mul(hn::Load(kFloats, own), Splat(1 / scale)));
-          hn::Store(hn::NegMulAdd(rounded[i], Splat(scale), hn::Load(kFloats, own)), kFloats, own);
-        }
-        const auto [even, odd] = Unzip(rounded[0], rounded[1]);
-        hn::StoreU(hn::DemoteTo(kIntegers, hn::NearestInt(even)), kIntegers,
-                   term.integers[0] + at / 2);
-        hn::StoreU(hn::DemoteTo(kIntegers, hn::NearestInt(odd)), kIntegers,
-                   term.integers[1] + at / 2);
-      }
-    }
-    const Octets lift = hn::Set(kOctets, kLift);
-    hn::Store(hn::Neg(hn::Mul(LaneSums(lift, lift, term), hn::Load(kFloats, term.scales))), kFloats,
-              term.lifts);
-  }
-
-  // It has only eight bits, so that the lift comes out exactly. An infinity or a NaN gives a NaN.
-  static HWY_INLINE float ScaleOf(const float* block) {
-    constexpr uint32_t kLeast = std::bit_cast<uint32_t>(0x1p-110F);
-    Words largest = SplatBits(kLeast);
-    for (int at = 0; at < kMxfp4Block; at += kLanes) {
-      largest = hn::Max(largest, BitsOf(hn::Abs(hn::Load(kFloats, block + at))));
-    }
-    const float exact = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kWords, largest))) / 127;
-    if (!std::isfinite(exact)) return NAN;
-    return std::bit_cast<float>((std::bit_cast<uint32_t>(exact) + 0xFFFF) & 0xFFFF0000);
-  }
-
-  template <int kTokens>
-  static HWY_INLINE void AddStep(const uint8_t* codes, const uint8_t* scales, const float* tokens,
-                                 int64_t token_pitch, Floats (&sums)[kTokens]) {
-    alignas(16) static constexpr uint8_t kLifted[] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                                      12, 11, 10, 9,  8,  6,  4,  0};
-    const Octets table = hn::LoadDup128(kOctets, kLifted);
-    const Octets both = hn::LoadU(kOctets, codes);
-    const Octets even = hn::TableLookupBytes(table, hn::And(both, hn::Set(kOctets, 15)));
-    const Octets odd = hn::TableLookupBytes(table, hn::ShiftRight<4>(both));
-
-    // Each lane's third byte takes its block's exponent, and the others become zero.
-    HWY_ALIGN static constexpr auto kOwnExponent = [] {
-      std::array<uint32_t, kLanes> picks{};
-      for (uint32_t lane = 0; lane < kLanes; ++lane) picks[lane] = 0x80008080 | lane / 4 << 16;
-      return picks;
-    }();
-    uint32_t exponents = 0;
-    std::memcpy(&exponents, scales, kBlocks);
-    const Floats scale = FromBits(hn::ShiftLeft<7>(
-        hn::TableLookupBytesOr0(SplatBits(exponents), hn::Load(kWords, kOwnExponent.data()))));
-#pragma GCC unroll 8
-    for (int i = 0; i < kTokens * kTerms; ++i) {
-      const Term& term =
-          reinterpret_cast<const Term*>(tokens + i / kTerms * token_pitch)[i % kTerms];
-      const Floats sum = hn::MulAdd(LaneSums(even, odd, term), hn::Load(kFloats, term.scales),
-                                    hn::Load(kFloats, term.lifts));
-      sums[i / kTerms] = hn::MulAdd(sum, scale, sums[i / kTerms]);
-    }
+  // `words` has the first and the second four bytes of each run.
+  static HWY_INLINE void Unpack(const Pair& words, Octets (&codes)[4]) {
+    const Octets low = hn::Set(kOctets, 15);
+    const Octets first = hn::BitCast(kOctets, words.even);
+    const Octets second = hn::BitCast(kOctets, words.odd);
+    codes[0] = Lifted(hn::And(first, low));
+    codes[1] = Lifted(hn::ShiftRight<4>(first));
+    codes[2] = Lifted(hn::And(second, low));
+    codes[3] = Lifted(hn::ShiftRight<4>(second));
   }
 };
 

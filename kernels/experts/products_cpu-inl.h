@@ -8,8 +8,11 @@
 #endif
 
 #include "moed/kernels/core/cpu/scratch.h"
+#include "moed/kernels/experts/formats/fp8_cpu-inl.h"
+#include "moed/kernels/experts/formats/int4_cpu-inl.h"
+#include "moed/kernels/experts/formats/mxfp4_cpu-inl.h"
+#include "moed/kernels/experts/formats/nvfp4_cpu-inl.h"
 #include "moed/kernels/experts/integer_products_cpu-inl.h"
-#include "moed/kernels/experts/weight_rows_cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
@@ -18,13 +21,14 @@ namespace moed::internal::HWY_NAMESPACE {
 constexpr int kBlockOutputs = kLanes == 16 ? 4 : 2;
 constexpr int kBlockTokens = 4;
 // With one token, fewer sums than this would each wait for their own last addition.
-constexpr int kOutputsForOneToken = 4;
+constexpr int kOutputsForOneToken = kMostBlockOutputs;
 
 struct Products {
   const Matrices& matrices;
   int expert;
   int first_output;
   int outputs;
+  int later_outputs;  // that follow these, and that the same thread will take
   // Rows as the Multiplier's `prepare` leaves them.
   const float* tokens;
   int64_t token_pitch;
@@ -64,7 +68,7 @@ HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead
       for (int line = 0; line < kStepBytes; line += kCacheLine) {
         __builtin_prefetch(rows[r].values + at + line + ahead, 0, 2);
       }
-      weights[r] = Format::Decode(rows[r].values + at, rows[r].scales, input);
+      weights[r] = Format::Decode(rows[r].values + at, rows[r], input);
     }
     add_step(input);
   }
@@ -73,7 +77,7 @@ HWY_NOINLINE void MultiplyBlock(const WeightRow* rows, int inputs, int64_t ahead
     for (int r = 0; r < kOutputs; ++r) {
       HWY_ALIGN std::byte padded[kStepBytes] = {};
       std::memcpy(padded, rows[r].values + at, (inputs - input) * size_t{Format::kBits} / 8);
-      weights[r] = Format::Decode(padded, rows[r].scales, input);
+      weights[r] = Format::Decode(padded, rows[r], input);
     }
     add_step(input);
   }
@@ -104,13 +108,23 @@ void MultiplyBlocks(const Products& job) {
   const int64_t row_bytes = int64_t{matrices.inputs} * Format::kBits / 8;
   const auto* values = static_cast<const std::byte*>(matrices.values) +
                        int64_t{job.expert} * matrices.outputs * row_bytes;
+  // A block of 4-bit rows is too short to cover the memory's latency, as measured on an EPYC.
+  constexpr int64_t kLeastBytesAhead = 8 << 10;
+  constexpr bool kShortRows = Format::kBits == 4;
+  const int64_t rows_ahead =
+      kShortRows ? RoundUp(CeilDiv(kLeastBytesAhead, row_bytes), kOutputs) : kOutputs;
+  const int own_outputs = job.outputs + (kShortRows ? job.later_outputs : 0);
+  const typename Format::Scales scales{matrices};
   for (int done = 0; done < job.outputs; done += kOutputs) {
+    const int first = job.first_output + done;
+    const int count = std::min(kOutputs, job.outputs - done);
     WeightRow rows[kOutputs];
+    scales.Find(job.expert, first, std::span(rows, count));
     for (int r = 0; r < kOutputs; ++r) {
-      const int output = job.first_output + std::min(done + r, job.outputs - 1);
-      rows[r] = {values + output * row_bytes, Format::ScalesOf(matrices, job.expert, output)};
+      rows[r].values = values + (first + r) * row_bytes;
+      if (r >= count) rows[r] = rows[0];
     }
-    const int64_t ahead = done + 2 * kOutputs <= job.outputs ? kOutputs * row_bytes : 0;
+    const int64_t ahead = done + rows_ahead + kOutputs <= own_outputs ? rows_ahead * row_bytes : 0;
     for (int token = 0; token < job.token_count; token += kBlockTokens) {
       kBlocks[std::min(kBlockTokens, job.token_count - token) - 1](
           rows, matrices.inputs, ahead, job.tokens + token * job.token_pitch, job.token_pitch,
@@ -162,7 +176,7 @@ void MultiplyColumns(const Products& job) {
 }
 
 // The longest step of any format.
-constexpr int kTokenPadding = 8 * kLanes;
+constexpr int kTokenPadding = kRunInputs * kLanes;
 
 struct Multiplier {
   void (*multiply)(const Products&);
@@ -190,22 +204,36 @@ Multiplier FloatMultiplier(bool transposed) {
 template <class Format>
 constexpr Multiplier kIntegerMultiplier{MultiplyRows<Format>, Format::Prepare};
 
-inline Multiplier Mxfp4Multiplier([[maybe_unused]] const Operand& source) {
+template <class Format>
+Multiplier NibbleMultiplier([[maybe_unused]] const Operand& source) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  if (source.dtype != DType::kBF16) return kIntegerMultiplier<IntegerMxfp4<2>>;
+  if (source.dtype != DType::kBF16) return kIntegerMultiplier<IntegerProducts<Format, 2>>;
 #if HWY_TARGET == HWY_AVX3
-  if (__builtin_cpu_supports("avx512vnni")) return kIntegerMultiplier<IntegerMxfp4<1, true>>;
+  if (__builtin_cpu_supports("avx512vnni")) {
+    return kIntegerMultiplier<IntegerProducts<Format, 1, true>>;
+  }
 #endif
-  return kIntegerMultiplier<IntegerMxfp4<1>>;
+  return kIntegerMultiplier<IntegerProducts<Format, 1>>;
 #else
-  return kRowMultiplier<Mxfp4Format>;
+  return kRowMultiplier<DecodedNibbles<Format>>;
 #endif
 }
 
 inline Multiplier MultiplierOf(const ProjectStage& stage) {
   const Matrices& matrices = stage.matrices;
-  if (matrices.dtype == DType::kF8E4M3) return kRowMultiplier<Fp8Format>;
-  if (matrices.dtype == DType::kU8) return Mxfp4Multiplier(stage.source);
+  switch (matrices.format()) {
+    case WeightFormat::kFp8:
+      return kRowMultiplier<Fp8Format>;
+    case WeightFormat::kMxfp4:
+      return NibbleMultiplier<Mxfp4Format>(stage.source);
+    case WeightFormat::kNvfp4:
+      return NibbleMultiplier<Nvfp4Format>(stage.source);
+    case WeightFormat::kInt4:
+      return matrices.zero_points != nullptr ? NibbleMultiplier<Int4Format<true>>(stage.source)
+                                             : NibbleMultiplier<Int4Format<false>>(stage.source);
+    case WeightFormat::kFloats:
+      break;
+  }
   return MOED_FOR_FLOAT_TYPE(matrices.dtype, FloatMultiplier, matrices.transposed);
 }
 

@@ -34,15 +34,23 @@ void StoreColumnsAs(const ProjectStage& stage, const RowGroup& group, const Colu
   const bool pairs = OutputsPerColumn(stage) == 2;
   const int up = (matrices.halves - 1) * ColumnSums::kMostColumns;
   HWY_ALIGN float biases[ColumnSums::kPitch] = {};
-  for (int half = 0; matrices.bias && half < matrices.halves; ++half) {
-    Widen(matrices.bias.dtype, matrices.bias.data,
-          int64_t{group.expert} * matrices.outputs + stage.OutputOf(sums.first_column, half),
-          sums.columns * OutputsPerColumn(stage), biases + int64_t{half} * up);
+  HWY_ALIGN float row_scales[ColumnSums::kPitch];
+  const bool scaled = matrices.row_scales != nullptr;
+  if (scaled) std::ranges::fill(row_scales, 0.0F);
+  for (int64_t half = 0; half < matrices.halves; ++half) {
+    const int64_t first = int64_t{group.expert} * matrices.outputs +
+                          stage.OutputOf(sums.first_column, static_cast<int>(half));
+    const int count = sums.columns * OutputsPerColumn(stage);
+    if (matrices.bias) {
+      Widen(matrices.bias.dtype, matrices.bias.data, first, count, biases + half * up);
+    }
+    if (scaled) std::copy_n(matrices.row_scales + first, count, row_scales + half * up);
   }
   for (int row = 0; row < group.rows; ++row) {
     const Floats weight = Splat(stage.InputWeight(group.first_row + row));
     const auto biased = [&](int at) HWY_ATTR {
-      const Floats sum = hn::Load(kFloats, sums.values + row * ColumnSums::kPitch + at);
+      Floats sum = hn::Load(kFloats, sums.values + row * ColumnSums::kPitch + at);
+      if (scaled) sum = hn::Mul(sum, hn::Load(kFloats, row_scales + at));
       return hn::Add(hn::Mul(sum, weight), hn::Load(kFloats, biases + at));
     };
     const int64_t start = int64_t{group.first_row + row} * stage.width() + sums.first_column;
@@ -78,6 +86,61 @@ bool UsesAmx([[maybe_unused]] const ProjectStage& stage) {
 #endif
 }
 
+// A group's inputs, as the multiplier takes them for each half of the matrix.
+class GroupInputs {
+ public:
+  GroupInputs(const ProjectStage& stage, const RowGroup& group, const Multiplier& multiplier)
+      : padded_(RoundUp(stage.source.width, kTokenPadding)),
+        up_offset_(HalvesDiffer(stage.matrices, group.expert) ? group.rows * pitch() : 0),
+        tokens_(up_offset_ + (group.rows + 1) * pitch()) {
+    const Operand& source = stage.source;
+    const bool ordered = stage.matrices.order != nullptr;
+    float* unordered = &tokens_[up_offset_ + group.rows * pitch()];
+    for (int half = 0; half < (up_offset_ == 0 ? 1 : 2); ++half) {
+      for (int i = 0; i < group.rows; ++i) {
+        float* token = &tokens_[half * up_offset_ + i * pitch()];
+        const int64_t row = stage.SourceRow(group.first_row + i);
+        Widen(source.dtype, source.values, row * source.width, source.width,
+              ordered ? unordered : token);
+        if (ordered) Reorder(stage.matrices, group.expert, half, unordered, token);
+        std::fill(token + source.width, token + padded_, 0.0F);
+        if (multiplier.prepare != nullptr) multiplier.prepare(token, source.width);
+      }
+    }
+  }
+
+  const float* Of(int half) const { return &tokens_[half * up_offset_]; }
+  // The extra line keeps the tokens from sharing the same sets of the cache.
+  int64_t pitch() const { return padded_ + kCacheLine / int64_t{sizeof(float)}; }
+
+ private:
+  static int64_t OrderOffset(const Matrices& matrices, int expert, int half) {
+    return (int64_t{expert} * matrices.halves + half) * matrices.inputs;
+  }
+
+  static bool HalvesDiffer(const Matrices& matrices, int expert) {
+    if (matrices.order == nullptr || matrices.halves == 1) return false;
+    const int32_t* up = matrices.order + OrderOffset(matrices, expert, 1);
+    return !std::equal(up - matrices.inputs, up, up);
+  }
+
+  static void Reorder(const Matrices& matrices, int expert, int half, const float* from,
+                      float* to) {
+    const int64_t first = OrderOffset(matrices, expert, half);
+    const int32_t* order = matrices.order + first;
+    const auto inputs = static_cast<uint32_t>(matrices.inputs);
+    for (uint32_t i = 0; i < inputs; ++i) {
+      const auto input = static_cast<uint32_t>(order[i]);
+      if (input >= inputs) Report(matrices.status, Fault::kBadOrder, first + i);
+      to[i] = input < inputs ? from[input] : NAN;
+    }
+  }
+
+  int padded_;
+  int64_t up_offset_;
+  Scratch<float> tokens_;
+};
+
 void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin, int end) {
 #if HWY_TARGET == HWY_AVX3
   if (UsesAmx(stage)) {
@@ -86,18 +149,7 @@ void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin,
   }
 #endif
   const Multiplier multiplier = MultiplierOf(stage);
-  const Operand& source = stage.source;
-  const int padded = RoundUp(source.width, kTokenPadding);
-  // The extra line keeps the tokens from sharing the same sets of the cache.
-  const int64_t pitch = padded + kCacheLine / sizeof(float);
-  const Scratch<float> tokens(group.rows * pitch);
-  for (int i = 0; i < group.rows; ++i) {
-    float* token = &tokens[i * pitch];
-    const int64_t row = stage.SourceRow(group.first_row + i);
-    Widen(source.dtype, source.values, row * source.width, source.width, token);
-    std::fill(token + source.width, token + padded, 0.0F);
-    if (multiplier.prepare != nullptr) multiplier.prepare(token, source.width);
-  }
+  const GroupInputs inputs(stage, group, multiplier);
   const Scratch<float> sums(group.rows * ColumnSums::kPitch);
   for (int first = begin; first < end; first += ColumnSums::kMostColumns) {
     const int count = std::min(ColumnSums::kMostColumns, end - first);
@@ -106,8 +158,9 @@ void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin,
                            .expert = group.expert,
                            .first_output = stage.OutputOf(first, half),
                            .outputs = count * OutputsPerColumn(stage),
-                           .tokens = tokens.data(),
-                           .token_pitch = pitch,
+                           .later_outputs = (end - first - count) * OutputsPerColumn(stage),
+                           .tokens = inputs.Of(half),
+                           .token_pitch = inputs.pitch(),
                            .token_count = group.rows,
                            .sums = &sums[int64_t{half} * ColumnSums::kMostColumns],
                            .sum_pitch = ColumnSums::kPitch});

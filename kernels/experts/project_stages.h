@@ -2,11 +2,9 @@
 
 #include "moed/kernels/core/stage.h"
 #include "moed/kernels/experts/expert_options.h"
+#include "moed/kernels/experts/expert_weights.h"
 
 namespace moed::internal {
-
-constexpr int kFp8Block = 128;   // rows and columns that share a scale
-constexpr int kMxfp4Block = 32;  // values of a row that share a scale
 
 // The rows that a projection multiplies.
 struct Operand {
@@ -30,8 +28,10 @@ void RunOnCuda(const SplitStage& stage, CudaQueue& queue);
 
 // ExpertMatrices, checked.
 struct Matrices {
+  WeightFormat format() const { return WeightFormatOf(dtype, scale_dtype); }
+
   const void* values = nullptr;
-  DType dtype = DType::kNone;  // kU8 is MXFP4
+  DType dtype = DType::kNone;  // on a GPU, kU8 is MXFP4
   const void* scales = nullptr;
   FloatArray bias;
   int experts = 1;
@@ -39,6 +39,14 @@ struct Matrices {
   int inputs = 0;
   bool transposed = false;
   int halves = 1;  // 2 when all the gate's outputs come first, and then all of up's
+
+  // Only a CPU reads these.
+  DType scale_dtype = DType::kNone;
+  int group = 0;  // inputs that share a scale, in a format of four bits
+  const float* row_scales = nullptr;
+  const uint8_t* zero_points = nullptr;
+  const int32_t* order = nullptr;
+  StatusWord* status = nullptr;  // for a bad order
 
   // Which row of `scales` an FP8 matrix's row uses.
   MOED_HOST_DEVICE int64_t Fp8ScaleRow(int expert, int output) const {

@@ -8,6 +8,11 @@ namespace moed {
 
 // All that a checkpoint holds of one MoE block.
 struct LayerWeights {
+  // What keeps the layer from running on a GPU, or null.
+  const char* CpuOnly() const {
+    return experts.CpuOnly() != nullptr ? experts.CpuOnly() : shared.CpuOnly();
+  }
+
   // [E, H] of any float dtype, with a row for each zero expert too. Without it, a call must give
   // ids and weights.
   Tensor gate;
@@ -32,9 +37,15 @@ struct LayerWeights {
     visit("shared_gate_up", self.shared.gate_up.values, Role::kResident);
     visit("shared_gate_up_scales", self.shared.gate_up.scales, Role::kResident);
     visit("shared_gate_up_bias", self.shared.gate_up.bias, Role::kResident);
+    visit("shared_gate_up_row_scales", self.shared.gate_up.row_scales, Role::kResident);
+    visit("shared_gate_up_zero_points", self.shared.gate_up.zero_points, Role::kResident);
+    visit("shared_gate_up_order", self.shared.gate_up.order, Role::kResident);
     visit("shared_down", self.shared.down.values, Role::kResident);
     visit("shared_down_scales", self.shared.down.scales, Role::kResident);
     visit("shared_down_bias", self.shared.down.bias, Role::kResident);
+    visit("shared_down_row_scales", self.shared.down.row_scales, Role::kResident);
+    visit("shared_down_zero_points", self.shared.down.zero_points, Role::kResident);
+    visit("shared_down_order", self.shared.down.order, Role::kResident);
     visit("shared_gate", self.shared_gate, Role::kResident);
   }
 };

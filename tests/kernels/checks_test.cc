@@ -68,6 +68,18 @@ TEST(ChecksTest, Experts) {
   EXPECT_REFUSED("gate_up_scales", in.experts.gate_up.values.dtype = kF8E4M3);
   EXPECT_REFUSED("gate_up_scales",
                  in.experts.gate_up = {{kF8E4M3, {4, 320, 64}}, {kF32, {4, 3, 1}}});
+  EXPECT_REFUSED("down_row_scales", in.experts.down.row_scales = {kF32, {4, 160}});
+  EXPECT_REFUSED("down_zero_points", in.experts.down.zero_points = {kU8, {4, 64, 5}});
+  EXPECT_REFUSED("down", in.experts.down = {{kU8, {4, 64, 5, 16}}, {kF8E4M3, {4, 64, 5}}});
+  const Tensor int4(kI32, {4, 64, 20});
+  const Tensor scales(kF16, {4, 64, 5});
+  EXPECT_REFUSED("down_scales", in.experts.down = {int4});
+  EXPECT_REFUSED("down_scales", in.experts.down = {int4, {kF16, {4, 64, 2}}});
+  EXPECT_REFUSED(
+      "down_zero_points",
+      in.experts.down = {.values = int4, .scales = scales, .zero_points = {kU8, {4, 64, 1}}});
+  EXPECT_REFUSED("down_order", in.experts.down = {
+                                   .values = int4, .scales = scales, .order = {kI32, {4, 2, 160}}});
 }
 
 TEST(ChecksTest, Forward) {

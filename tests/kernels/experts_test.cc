@@ -169,7 +169,7 @@ TEST_P(ExpertsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
   }
 }
 
-// A CPU may round each 32 inputs to integers, which large values among small ones make coarse.
+// A CPU may round each 16 inputs to integers, which large values among small ones make coarse.
 TEST_P(ExpertsTest, Mxfp4IsWithinItsToleranceForEachToken) {
   Random random(11);
   constexpr int kTokens = 12;

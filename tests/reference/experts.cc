@@ -25,12 +25,17 @@ struct PlainMatrix {
   PlainMatrix(const ExpertMatrices& stack, int64_t expert, bool transposed, bool in_halves) {
     const Shape& shape = stack.values.shape;
     outputs = shape[transposed ? 2 : 1];
-    inputs = shape.rank() == 4 ? 32 * shape[2] : shape[transposed ? 1 : 2];
+    inputs = shape.rank() == 4 ? 2 * shape[2] * shape[3] : shape[transposed ? 1 : 2];
+    if (stack.values.dtype == DType::kI32) inputs *= 8;
+    values.resize(outputs * inputs);
     for (int64_t out = 0; out < outputs; ++out) {
       bias.push_back(ValueOr(stack.bias, expert * outputs + out, 0));
+      const double factor = ValueOr(stack.row_scales, expert * outputs + out, 1);
+      const int64_t order = in_halves ? 2 * expert + 2 * out / outputs : expert;
       for (int64_t in = 0; in < inputs; ++in) {
-        values.push_back(transposed ? ValueAt(stack.values, (expert * inputs + in) * outputs + out)
-                                    : Weight(stack, expert, out, in, in_halves));
+        values[out * inputs + (stack.order ? IndexAt(stack.order, order * inputs + in) : in)] =
+            factor * (transposed ? ValueAt(stack.values, (expert * inputs + in) * outputs + out)
+                                 : Weight(stack, expert, out, in, in_halves));
       }
     }
   }
@@ -38,6 +43,15 @@ struct PlainMatrix {
   double Weight(const ExpertMatrices& stack, int64_t expert, int64_t out, int64_t in,
                 bool in_halves) const {
     const int64_t at = (expert * outputs + out) * inputs + in;
+    if (stack.values.dtype == DType::kI32) {
+      const int64_t group = at / (inputs / stack.scales.shape[2]);
+      const auto code = static_cast<int>(BitsAt(stack.values, at / 8) >> (at % 8 * 4) & 15);
+      return (code - ValueOr(stack.zero_points, group, 8)) * ValueAt(stack.scales, group);
+    }
+    if (stack.scales.dtype == DType::kF8E4M3) {
+      return FromE2M1(BitsAt(stack.values, at / 2) >> (at % 2 * 4)) *
+             ValueAt(stack.scales, at / 16);
+    }
     if (stack.values.dtype == DType::kU8) {
       const int exponent = static_cast<int>(BitsAt(stack.scales, at / 32)) - 127;
       return std::ldexp(FromE2M1(BitsAt(stack.values, at / 2) >> (at % 2 * 4)), exponent);
@@ -126,8 +140,9 @@ class LayerSums {
     // Such a call may round the inputs of both GEMMs to FP8, with its three bits of mantissa.
     const bool quantized = x_.dtype == DType::kBF16 && x_.shape[0] > Experts::kMaxInvariantTokens &&
                            weights.down.values.dtype == DType::kF8E4M3;
-    // A CPU may round them to 8-bit integers, with a scale for each 32.
-    const bool integers = weights.down.values.dtype == DType::kU8;
+    // A CPU may round them to 8-bit integers, with a scale for each 16.
+    const bool integers =
+        weights.down.values.dtype == DType::kU8 || weights.down.values.dtype == DType::kI32;
     Doubles inner(down.inputs);
     Doubles sizes(down.inputs);
     for (const auto& [token, weight] : uses) {

@@ -12,7 +12,9 @@ namespace moed::internal::amx {
 bool Usable();
 
 inline bool HasFormat(const Matrices& matrices) {
-  return !matrices.transposed && matrices.dtype != DType::kF16 && matrices.dtype != DType::kF32;
+  const WeightFormat format = matrices.format();
+  return format == WeightFormat::kFp8 || format == WeightFormat::kMxfp4 ||
+         (matrices.dtype == DType::kBF16 && !matrices.transposed);
 }
 
 // The columns of the stage's target that are multiplied together: 32 outputs' worth.

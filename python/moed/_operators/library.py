@@ -26,10 +26,14 @@ _GROUP_FIELDS = {
     name: {each.name: formatannotation(each.type) for each in fields(group) if each.compare}
     for name, group in GROUPS.items()
 }
+# A schema may have 64 arguments, so Forward takes its layer's tensors as one list, first.
+_LISTED = {op: OPS[op].resident if op == "forward" else [] for op in OPS}
+_NAMED = {op: [name for name in OPS[op].inputs if name not in _LISTED[op]] for op in OPS}
 
 
 def call_operator(op: str, arguments: Arguments, want: list[str]) -> dict[str, Tensor]:
-    flat = [arguments.get(name) for name in OPS[op].inputs] + [",".join(want)]
+    flat: list[Any] = [[arguments.get(name) for name in _LISTED[op]]] if _LISTED[op] else []
+    flat += [arguments.get(name) for name in _NAMED[op]] + [",".join(want)]
     for name in OPS[op].options:
         option = arguments.get(name)
         if name not in GROUPS:
@@ -46,7 +50,8 @@ def call_operator(op: str, arguments: Arguments, want: list[str]) -> dict[str, T
 def _arguments(op: str, flat: tuple[Any, ...]) -> Arguments:
     """Undoes call_operator. The dispatcher leaves out trailing defaults."""
     values = iter(flat)
-    arguments = {name: next(values, None) for name in OPS[op].inputs}
+    arguments = dict(zip(_LISTED[op], next(values), strict=True)) if _LISTED[op] else {}
+    arguments.update({name: next(values, None) for name in _NAMED[op]})
     arguments["want"] = (next(values, None) or "").split(",")
     for name in OPS[op].options:
         if name in GROUPS:
@@ -64,13 +69,14 @@ def _fixed(field: str, value: Any) -> Any:
 
 
 def _schema(op: str) -> str:
-    parameters = [f"Tensor? {name}" for name in OPS[op].inputs] + ["str? want"]
+    parameters = [f"Tensor? {name}" for name in _NAMED[op]] + ["str? want"]
     for name, kind in OPS[op].options.items():
         kinds = {name: kind}
         if name in GROUPS:
             kinds = {f"{name}_{field}": kind for field, kind in _GROUP_FIELDS[name].items()}
         parameters += [f"{_SCHEMA_TYPES.get(kinds[each], 'str')}? {each}" for each in kinds]
-    return f"({', '.join(f'{parameter}=None' for parameter in parameters)}) -> Tensor[]"
+    layer = "Tensor?[] layer, " if _LISTED[op] else ""
+    return f"({layer}{', '.join(f'{parameter}=None' for parameter in parameters)}) -> Tensor[]"
 
 
 def _run(op: str, *flat: Any) -> list[Tensor]:

@@ -6,6 +6,36 @@
 namespace moed::test {
 namespace {
 
+bool IsPlain(DType format) { return SizeOf(format) > 1 && format != kInt4; }
+
+// What a length must be a multiple of.
+int BlockOf(DType format) {
+  if (format == kNvfp4) return 16;
+  return format == kInt4 || format == DType::kU8 ? 32 : 1;
+}
+
+void AddInt4Stack(Random& random, const std::string& name, const Shape& shape, int halves,
+                  Tensors& in) {
+  const auto inputs = static_cast<int>(shape[2]);
+  in[name] = random.AnyBits(kInt4, {shape[0], shape[1], inputs / 8});
+  int groups = random.OneIn(2) ? inputs / 32 : random.Int(1, inputs / 32);
+  while (inputs / 32 % groups != 0) --groups;
+  const Shape of_groups = {shape[0], shape[1], groups};
+  const double size = 0.25 / std::sqrt(inputs);
+  in[name + "_scales"] = random.Uniform(random.FloatType(), of_groups, -size, size);
+  if (random.OneIn(2)) {
+    HostTensor& points = in[name + "_zero_points"] = HostTensor(DType::kU8, of_groups);
+    for (int64_t i = 0; i < points.size(); ++i) points.Set(i, random.Int(0, 15));
+  }
+  if (!random.OneIn(3)) return;
+  HostTensor& order = in[name + "_order"] = HostTensor(DType::kI32, {shape[0], halves, inputs});
+  HostTensor own = random.Permutation(DType::kI32, inputs);
+  for (int64_t i = 0; i < order.size(); ++i) {
+    if (i % inputs == 0 && random.OneIn(2)) own = random.Permutation(DType::kI32, inputs);
+    order.Set(i, own[i % inputs]);
+  }
+}
+
 void AddStack(Random& random, const std::string& name, DType format, bool transposed,
               const Shape& shape, int halves, Tensors& in) {
   const int64_t experts = shape[0];
@@ -13,7 +43,14 @@ void AddStack(Random& random, const std::string& name, DType format, bool transp
   const int64_t inputs = shape[2];
   const double deviation = 1 / std::sqrt(inputs);
   const int exponent = std::ilogb(deviation);
-  if (format == DType::kU8) {
+  if (format == kInt4) {
+    AddInt4Stack(random, name, shape, halves, in);
+  } else if (format == kNvfp4) {
+    in[name] = random.AnyBits(DType::kU8, {experts, outputs, inputs / 16, 8});
+    in[name + "_scales"] = random.Uniform(DType::kF8E4M3, {experts, outputs, inputs / 16}, 0, 448);
+    in[name + "_row_scales"] =
+        random.Uniform(DType::kF32, {experts, outputs}, deviation / 2000, deviation / 500);
+  } else if (format == DType::kU8) {
     in[name] = random.AnyBits(format, {experts, outputs, inputs / 32, 16});
     HostTensor& scales = in[name + "_scales"] = HostTensor(format, {experts, outputs, inputs / 32});
     for (int64_t i = 0; i < scales.size(); ++i) scales.Set(i, 127 + exponent - random.Int(0, 4));
@@ -45,8 +82,8 @@ void AddBiases(Random& random, const std::string& prefix, const ExpertOptions& o
 DType RandomWeightFormat(Random& random) { return kWeightFormats[random.Int(0, 4)]; }
 
 int RandomLength(Random& random, DType format) {
-  const int multiple = format == DType::kU8 ? 32 : random.Pick({1, 8, 16, 32});
-  return RoundUp(random.LogInt(1, 400), multiple);
+  const int multiple = BlockOf(format) > 1 ? BlockOf(format) : random.Pick({1, 8, 16, 32});
+  return RoundUp(random.LogInt(1, format == kInt4 || format == kNvfp4 ? 800 : 400), multiple);
 }
 
 LayerSizes RandomSizes(Random& random, DType format) {
@@ -66,7 +103,7 @@ ExpertOptions RandomExpertOptions(Random& random, DType format) {
   ExpertOptions options{.activation = static_cast<ExpertActivation>(random.Int(0, 5)),
                         .limit = random.Pick({0.0F, 0.0F, 0.75F}),
                         .alpha = random.Pick({1.702F, 0.5F}),
-                        .transposed = SizeOf(format) > 1 && random.OneIn(4),
+                        .transposed = IsPlain(format) && random.OneIn(4),
                         .weigh_input = random.OneIn(4)};
   options.interleaved = options.gated() && random.OneIn(3);
   return options;
@@ -115,15 +152,16 @@ Case<Forward> MakeForward(Random& random, DType format, DType dtype, const Layer
   const Shape gate{sizes.experts + options.router.zero_experts, sizes.hidden};
   Case<Forward> call{{options},
                      {{"x", Coarse(random, dtype, {sizes.tokens, sizes.hidden}, 0.25)},
-                      {"gate", Coarse(random, SizeOf(format) > 1 ? format : DType::kBF16, gate,
+                      {"gate", Coarse(random, IsPlain(format) ? format : DType::kBF16, gate,
                                       std::ldexp(0.5, -std::ilogb(sizes.hidden) / 2))}}};
   call.options.layer.router.top_k = sizes.top_k;
   AddExpertWeights(random, "", format, options.experts, sizes, call.in);
   return call;
 }
 
-Case<Experts> RandomExpertsCall(Random& random) {
-  const DType format = RandomWeightFormat(random);
+namespace {
+
+Case<Experts> RandomExpertsCallIn(Random& random, DType format) {
   const LayerSizes sizes = RandomSizes(random, format);
   ExpertOptions options = RandomExpertOptions(random, format);
   if (random.OneIn(4)) options.first_expert = random.Int(1, sizes.experts);
@@ -134,8 +172,7 @@ Case<Experts> RandomExpertsCall(Random& random) {
   return call;
 }
 
-Case<Forward> RandomForward(Random& random) {
-  const DType format = RandomWeightFormat(random);
+Case<Forward> RandomForwardIn(Random& random, DType format) {
   LayerSizes sizes = RandomSizes(random, format);
   const DType shared_format = random.OneIn(2) ? format : random.FloatType();
   const LayerOptions options{.router = {.score = random.Pick({Score::kSoftmax, Score::kSigmoid}),
@@ -158,7 +195,7 @@ Case<Forward> RandomForward(Random& random) {
   if (options.router.zero_experts > 0 || random.OneIn(3)) return call;
 
   sizes.experts = 1;
-  sizes.inner = RoundUp(random.Int(1, 2 * sizes.inner), format == DType::kU8 ? 32 : 1);
+  sizes.inner = RoundUp(random.Int(1, 2 * sizes.inner), BlockOf(format));
   AddExpertWeights(random, "shared_", shared_format, options.shared, sizes, in);
   AddBiases(random, "shared_", options.shared, sizes, in);
   if (random.OneIn(2)) {
@@ -166,6 +203,31 @@ Case<Forward> RandomForward(Random& random) {
         random.Normal(random.FloatType(), {1, sizes.hidden}, 1 / std::sqrt(sizes.hidden));
   }
   return call;
+}
+
+}  // namespace
+
+Case<Experts> RandomExpertsCall(Random& random) {
+  return RandomExpertsCallIn(random, RandomWeightFormat(random));
+}
+
+Case<Forward> RandomForward(Random& random) {
+  return RandomForwardIn(random, RandomWeightFormat(random));
+}
+
+Case<Experts> RandomCpuExpertsCall(Random& random) {
+  if (!random.OneIn(4)) return RandomExpertsCallIn(random, random.Pick({kInt4, kInt4, kNvfp4}));
+  Case<Experts> call = RandomExpertsCall(random);
+  for (const std::string name : {"gate_up", "down"}) {
+    const Shape shape = call.in[name].shape();
+    call.in[name + "_row_scales"] = random.Uniform(
+        DType::kF32, {shape[0], shape[call.options.experts.transposed ? 2 : 1]}, 0.25, 1.5);
+  }
+  return call;
+}
+
+Case<Forward> RandomCpuForward(Random& random) {
+  return RandomForwardIn(random, random.Pick({kInt4, kNvfp4}));
 }
 
 }  // namespace moed::test

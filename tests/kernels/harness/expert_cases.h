@@ -11,6 +11,10 @@ namespace moed::test {
 constexpr DType kWeightFormats[] = {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3,
                                     DType::kU8};
 
+// The formats that only a CPU runs. Each INT4 stack draws its groups, zero points and order.
+constexpr DType kInt4 = DType::kI32;
+constexpr DType kNvfp4 = DType::kI8;
+
 struct LayerSizes {
   int tokens;
   int top_k;
@@ -32,5 +36,8 @@ Case<Forward> MakeForward(Random& random, DType format, DType dtype, const Layer
 
 Case<Experts> RandomExpertsCall(Random& random);
 Case<Forward> RandomForward(Random& random);
+// In INT4 or NVFP4, or with a scale for each row.
+Case<Experts> RandomCpuExpertsCall(Random& random);
+Case<Forward> RandomCpuForward(Random& random);
 
 }  // namespace moed::test

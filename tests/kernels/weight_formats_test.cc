@@ -1,0 +1,98 @@
+// The weight formats that only a CPU runs.
+#include <sys/mman.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "moed/tests/kernels/harness/expert_cases.h"
+#include "moed/tests/kernels/harness/fixture.h"
+
+namespace moed::test {
+namespace {
+
+class WeightFormatsTest : public DeviceTest {};
+INSTANTIATE_TEST_SUITE_P(, WeightFormatsTest, testing::Values(DeviceKind::kCpu), DeviceName);
+
+TEST_P(WeightFormatsTest, ExpertsMatches) { VerifyRounds(250, RandomCpuExpertsCall); }
+TEST_P(WeightFormatsTest, ForwardMatches) { VerifyRounds(60, RandomCpuForward); }
+
+// Worked out by hand. Up has one row that is not zero, and down sums the squares.
+TEST_P(WeightFormatsTest, Int4HasItsKnownValues) {
+  Case<Experts> call{{{ExpertActivation::kReluSquared}},
+                     {{"x", HostTensor(DType::kF32, {1, 32})},
+                      {"ids", I32({1, 1}, {0})},
+                      {"weights", F32({1, 1}, {1})},
+                      {"gate_up", HostTensor::Of(kInt4, {1, 1, 4}, {0x76543DBA, 0, 0, 0})},
+                      {"gate_up_scales", F32({1, 1, 1}, {0.5})},
+                      {"down", HostTensor::Filled(DType::kF32, {1, 32, 1}, 1)}}};
+  call.in["x"].Set(1, 4);
+  EXPECT_NEAR(Get(call)["x"][0], std::pow((11 - 8) * 0.5 * 4, 2), 1e-3);
+  call.in["gate_up_zero_points"] = HostTensor::Filled(DType::kU8, {1, 1, 1}, 3);
+  EXPECT_NEAR(Get(call)["x"][0], std::pow((11 - 3) * 0.5 * 4, 2), 1e-3);
+  HostTensor& order = call.in["gate_up_order"] = HostTensor(DType::kI32, {1, 1, 32});
+  for (int column = 0; column < 32; ++column) order.Set(column, (column + 31) % 32);
+  EXPECT_NEAR(Get(call)["x"][0], std::pow((13 - 3) * 0.5 * 4, 2), 1e-3);
+
+  order.Set(5, 32);
+  EXPECT_EQ(Get(call).status, EncodeFault(Fault::kBadOrder, 5));
+}
+
+TEST_P(WeightFormatsTest, ATokenDependsOnNoOtherEvenIfThatIsNotFinite) {
+  ForRounds(30, [&](Random& random) {
+    const DType dtype = random.FloatType();
+    Case<Experts> call =
+        MakeExperts(random, random.Pick({kInt4, kNvfp4}), dtype, {23, 2, 3, 544, 96});
+    call.in["x"].Set(random.Int(0, 543), random.Pick({kInf, std::nan("")}));
+    const HostTensor whole = Get(call)["x"];
+    EXPECT_TRUE(std::isnan(whole[7]));
+    const int count = random.Int(1, 9);
+    for (const char* name : {"x", "ids", "weights"}) call.in[name] = call.in[name].Rows(1, count);
+    EXPECT_TRUE(Get(call)["x"] == whole.Rows(1, count));
+    return Verify(device(), call, {});
+  });
+}
+
+// Each tensor ends where the readable memory does, and has rows that end within a vector.
+TEST_P(WeightFormatsTest, NothingIsReadPastATensor) {
+  constexpr size_t kRoom = 1 << 20;
+  constexpr size_t kBytes = 32 * kRoom;
+  const std::shared_ptr<void> mapping(
+      mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+      [](void* start) { munmap(start, kBytes); });
+  ASSERT_NE(mapping.get(), MAP_FAILED);
+  ForRounds(20, [&](Random& random) {
+    const DType format = random.Pick({kInt4, kNvfp4, DType::kU8});
+    const Case<Experts> call = MakeExperts(random, format, DType::kBF16, {3, 1, 1, 352, 96});
+    Experts::Inputs inputs = call.inputs();
+    char* end = static_cast<char*>(mapping.get()) - kRoom;
+    ExpertWeights::Visit(inputs.experts, [&](auto, Tensor& tensor, Role) {
+      end += 2 * kRoom;
+      EXPECT_EQ(mprotect(end - kRoom, kRoom, PROT_READ | PROT_WRITE), 0);
+      if (tensor) tensor.data = std::memcpy(end - tensor.bytes(), tensor.data, tensor.bytes());
+    });
+    HostTensor got(DType::kBF16, inputs.x.shape);
+    const Experts::Outputs outputs{got.view()};
+    std::vector<std::max_align_t> workspace(
+        *WorkspaceBytes<Experts>(call.options, inputs, outputs));
+    absl::Status status =
+        moed::Run<Experts>(call.options, inputs, outputs,
+                           {.workspace = workspace.data(), .workspace_bytes = workspace.size()});
+    EXPECT_TRUE(got == Get(call)["x"]);
+    return status;
+  });
+}
+
+TEST_P(WeightFormatsTest, AGpuCallIsRefusedBeforeItLaunches) {
+  ForRounds(20, [&](Random& random) {
+    const Case<Experts> call = RandomCpuExpertsCall(random);
+    if (call.inputs().x.shape[0] == 0) return absl::OkStatus();
+    const Experts::Outputs outputs = *Experts::Describe(call.options, call.inputs());
+    const absl::Status status =
+        moed::Run<Experts>(call.options, call.inputs(), outputs, {.device = DeviceKind::kCuda});
+    EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+}  // namespace moed::test
