@@ -8,3 +8,5 @@ add_library(moed::models ALIAS moed_models)
 target_link_libraries(moed_models
   PUBLIC moed_headers absl::status absl::statusor
   PRIVATE absl::strings absl::str_format nlohmann_json::nlohmann_json Threads::Threads)
+# Replicas that quantize their weights must round alike on every machine.
+target_compile_options(moed_models PRIVATE -ffp-contract=off)

@@ -21,25 +21,12 @@ namespace {
 
 using internal::Invalid;
 using internal::LayerBuilder;
+using internal::QuantizationConfig;
 using internal::Settings;
 using internal::Within;
 
-// Which modules are quantized is read from the tensors. The config supplies only what the tensors
-// cannot show.
-absl::Status CheckQuantization(Settings settings) {
-  if (!settings.Enter("quantization_config")) return settings.status();
-  const std::string method = settings.Text({"quant_method"});
-  const std::vector<std::string> whole_blocks = {"128", "128"};
-  if (method == "fp8") {
-    if (settings.List("weight_block_size").value_or(whole_blocks) != whole_blocks) {
-      settings.Reject("weight_block_size: is not [128, 128], the only FP8 blocks that moed reads");
-    }
-  } else if (!method.empty() && method != "mxfp4") {
-    settings.Reject("quant_method: is " + method +
-                    ", but moed reads only unquantized, fp8 and mxfp4 checkpoints");
-  }
-  return settings.status();
-}
+constexpr std::pair<std::string_view, LoadFormat> kLoadFormats[] = {{"fp8", LoadFormat::kFp8},
+                                                                    {"int4", LoadFormat::kInt4}};
 
 absl::Status CheckPart(const LayerPart& part, int layer, int num_experts) {
   int last = -1;
@@ -66,9 +53,13 @@ std::vector<int32_t> ExpertMapOf(const CheckpointLayer& layer) {
 
 struct Checkpoint::Contents {
   absl::Status ReadConfig();
+  absl::Status ReadSideConfig();
   absl::Status CheckHasExperts(int layer) const;
   absl::StatusOr<CheckpointLayer> PlanLayer(int layer, const std::optional<LayerPart>& part,
                                             LayerBuilder& builder) const;
+  LayerBuilder NewBuilder() const {
+    return {index, folder, quantization.value_or(QuantizationConfig())};
+  }
   std::string config_path() const { return folder + "/config.json"; }
 
   std::string folder;
@@ -77,6 +68,8 @@ struct Checkpoint::Contents {
   std::string model_type;
   const internal::Model* row = nullptr;
   std::optional<int> num_layers;
+  std::optional<QuantizationConfig> quantization;
+  LoadFormat quantize = LoadFormat::kAsStored;
   internal::TensorIndex index;
   internal::FoundLayers layers;
   std::vector<int> moe_layers;
@@ -92,8 +85,29 @@ absl::Status Checkpoint::Contents::ReadConfig() {
     return Invalid("model_type: moed cannot run a layer of ", model_type, ": ", row->block.refusal);
   }
   num_layers = CountLayers(settings, *row);
-  MOED_RETURN_IF_ERROR(CheckQuantization(whole));
-  return CheckQuantization(settings);
+  for (Settings holder : {settings, whole}) {
+    if (holder.Enter("quantization_config") || holder.Enter("compression_config")) {
+      MOED_ASSIGN_OR_RETURN(quantization, ReadQuantization(holder));
+    }
+    MOED_RETURN_IF_ERROR(holder.status());
+  }
+  return absl::OkStatus();
+}
+
+// AutoGPTQ and AutoAWQ once kept their settings in files of their own.
+absl::Status Checkpoint::Contents::ReadSideConfig() {
+  const auto is_packed = [](const auto& named) { return named.first.ends_with("qweight"); };
+  if (quantization || std::ranges::none_of(index.tensors(), is_packed)) return absl::OkStatus();
+  for (const char* name : {"/quantize_config.json", "/quant_config.json"}) {
+    const absl::StatusOr<std::string> text = ReadFile(folder + name, internal::kMaxConfigMib);
+    if (absl::IsNotFound(text.status())) continue;
+    MOED_RETURN_IF_ERROR(text.status());
+    MOED_ASSIGN_OR_RETURN(const Settings side, Within(folder + name, Settings::Parse(*text)));
+    const char* method = side.IsSet("w_bit") ? "awq" : "gptq";
+    MOED_ASSIGN_OR_RETURN(quantization, Within(folder + name, ReadQuantization(side, method)));
+    break;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Checkpoint::Contents::CheckHasExperts(int layer) const {
@@ -119,8 +133,8 @@ absl::StatusOr<CheckpointLayer> Checkpoint::Contents::PlanLayer(
   if (part) MOED_RETURN_IF_ERROR(CheckPart(*part, layer, rules.routing.num_experts));
 
   CheckpointLayer planned =
-      internal::PlanLayer(builder, row->block, rules, part, absl::StrCat(layers.stem, layer, "."),
-                          layers.blocks.at(layer));
+      internal::PlanLayer(builder, row->block, rules, part, quantize,
+                          absl::StrCat(layers.stem, layer, "."), layers.blocks.at(layer));
   MOED_RETURN_IF_ERROR(builder.status());
   planned.index = layer;
   if (!rules.foreign_gate.empty()) {
@@ -139,8 +153,16 @@ LayerWeights CheckpointLayer::WeightsAt(const void* block) const {
   return weights;
 }
 
-absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& model) {
+std::optional<LoadFormat> LoadFormatNamed(std::string_view name) {
+  for (const auto& [known, format] : kLoadFormats) {
+    if (name == known) return format;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& model, LoadFormat quantize) {
   const auto contents = std::make_shared<Contents>();
+  contents->quantize = quantize;
   MOED_ASSIGN_OR_RETURN(contents->folder, internal::FindModelPath(model));
   std::string& folder = contents->folder;
   while (folder.size() > 1 && folder.ends_with('/')) folder.pop_back();
@@ -151,6 +173,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& model) {
                         ReadFile(contents->config_path(), internal::kMaxConfigMib));
   MOED_RETURN_IF_ERROR(Within(contents->config_path(), contents->ReadConfig()));
   MOED_RETURN_IF_ERROR(contents->index.Open(folder));
+  MOED_RETURN_IF_ERROR(contents->ReadSideConfig());
   MOED_ASSIGN_OR_RETURN(
       contents->layers,
       Within(folder, FindLayers(contents->index, contents->row->block, contents->num_layers)));
@@ -164,19 +187,24 @@ const std::vector<int>& Checkpoint::moe_layers() const { return contents_->moe_l
 
 absl::StatusOr<CheckpointLayer> Checkpoint::Layer(int index,
                                                   const std::optional<LayerPart>& part) const {
-  LayerBuilder builder(contents_->index, folder());
+  LayerBuilder builder = contents_->NewBuilder();
   return contents_->PlanLayer(index, part, builder);
 }
 
 absl::StatusOr<std::string> Checkpoint::Fingerprint() const {
-  return FingerprintOf(contents_->config, contents_->index);
+  MOED_ASSIGN_OR_RETURN(std::string fingerprint,
+                        FingerprintOf(contents_->config, contents_->index));
+  for (const auto& [name, format] : kLoadFormats) {
+    if (format == contents_->quantize) fingerprint.append("-").append(name);
+  }
+  return fingerprint;
 }
 
 absl::Status Checkpoint::Read(std::span<const CheckpointLayer> layers, const LayerSink& sink,
                               int threads) const {
   std::vector<std::vector<internal::MatrixCopy>> copies;
   for (const CheckpointLayer& layer : layers) {
-    LayerBuilder builder(contents_->index, folder());
+    LayerBuilder builder = contents_->NewBuilder();
     MOED_ASSIGN_OR_RETURN(const CheckpointLayer own,
                           contents_->PlanLayer(layer.index, layer.part, builder));
     if (own.bytes != layer.bytes) {
@@ -184,8 +212,8 @@ absl::Status Checkpoint::Read(std::span<const CheckpointLayer> layers, const Lay
     }
     if (const Tensor& place = own.offsets.expert_map) {
       const std::vector<int32_t> map = ExpertMapOf(own);
-      MOED_RETURN_IF_ERROR(sink.write(copies.size(), reinterpret_cast<size_t>(place.data),
-                                      std::as_bytes(std::span(map))));
+      MOED_RETURN_IF_ERROR(
+          sink.write(copies.size(), internal::OffsetOf(place), std::as_bytes(std::span(map))));
     }
     copies.push_back(std::move(builder).SortedCopies());
   }
@@ -195,11 +223,11 @@ absl::Status Checkpoint::Read(std::span<const CheckpointLayer> layers, const Lay
 }
 
 absl::StatusOr<std::vector<float>> Checkpoint::ReadScoreBias(int layer) const {
-  LayerBuilder builder(contents_->index, folder());
+  LayerBuilder builder = contents_->NewBuilder();
   MOED_ASSIGN_OR_RETURN(const CheckpointLayer planned, contents_->PlanLayer(layer, {}, builder));
   const Tensor& place = planned.offsets.score_bias;
   if (!place) return Invalid(folder(), ": moed reads no router's bias for layer ", layer);
-  const auto start = reinterpret_cast<size_t>(place.data);
+  const size_t start = internal::OffsetOf(place);
   std::vector<internal::MatrixCopy> copies = std::move(builder).SortedCopies();
   std::erase_if(copies, [&](const internal::MatrixCopy& copy) { return copy.to != start; });
   std::vector<float> bias(place.shape.elements());

@@ -8,12 +8,19 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "moed/kernels/forward/forward.h"
 
 namespace moed {
+
+// What the routed experts become as they load. Only BF16, F16 and F32 ones can be quantized.
+enum class LoadFormat : uint8_t { kAsStored, kFp8, kInt4 };
+
+// Takes "fp8" or "int4".
+std::optional<LoadFormat> LoadFormatNamed(std::string_view name);
 
 // What one shard holds of a layer. Every shard has the gate.
 struct LayerPart {
@@ -42,7 +49,7 @@ struct CheckpointLayer {
   int num_experts = 0;        // routed ones, held or not
   LayerPart part;             // what the block holds
   size_t expert_bytes = 0;    // of one routed expert
-  std::string format;         // of the routed experts: "bf16", "f16", "f32", "fp8" or "mxfp4"
+  std::string format;         // of the routed experts: bf16, f16, f32, fp8, mxfp4, nvfp4 or int4
   // Empty where the layer has a gate. Otherwise a sentence that names the model and says why a call
   // must give ids and weights.
   std::string needs_choices;
@@ -68,7 +75,8 @@ class Checkpoint {
  public:
   // `model` is a folder, or a hub name that the Hugging Face cache holds. Reads the config, the
   // index and the files' headers.
-  static absl::StatusOr<Checkpoint> Open(const std::string& model);
+  static absl::StatusOr<Checkpoint> Open(const std::string& model,
+                                         LoadFormat quantize = LoadFormat::kAsStored);
 
   const std::string& folder() const;
   const std::string& model_type() const;
@@ -79,7 +87,8 @@ class Checkpoint {
   // Read does not read them.
   absl::StatusOr<CheckpointLayer> Layer(int index, const std::optional<LayerPart>& part = {}) const;
 
-  // Covers the config, the tensors' names and shapes, and a sample of each tensor's bytes.
+  // Covers the config, the tensors' names and shapes, and a sample of each tensor's bytes. With
+  // `quantize`, a hyphen and the format's name follow.
   absl::StatusOr<std::string> Fingerprint() const;
 
   // Reads the layers' weights on `threads` threads, each of which holds a few MiB at a time. A file

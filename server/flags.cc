@@ -71,6 +71,12 @@ bool ParseLayers(ModelChoice& model, Text text) {
          model.first_layer <= model.last_layer && model.last_layer <= kMost;
 }
 
+bool ParseQuantize(LoadFormat& format, Text text) {
+  const std::optional<LoadFormat> named = LoadFormatNamed({text.data(), text.size()});
+  format = named.value_or(format);
+  return named.has_value();
+}
+
 bool ParseShard(Shard& shard, Text text) {
   const size_t slash = text.find('/');
   return slash != Text::npos && absl::SimpleAtoi(text.substr(0, slash), &shard.index) &&
@@ -93,6 +99,9 @@ void AddServing(CLI::App& app, Flags& flags) {
   AddParsed(app, "--layers", "A-B", "a layer's number, or the first and the last as in 0-11",
             "serve only its MoE layers from A to B, both included (all)",
             std::bind_front(ParseLayers, std::ref(server.model)));
+  AddParsed(app, "--quantize", "FORMAT", "fp8 or int4",
+            "round its routed experts to fp8 or int4 as they load (as stored)",
+            std::bind_front(ParseQuantize, std::ref(server.model.quantize)));
   AddParsed(app, "--shard", "I/N",
             absl::StrCat("I/N as in 0/2, with I from 0 to N - 1 and N up to ", Shard::kMost),
             "hold only shard I of N of each layer's experts, counting from 0 (0/1)",
@@ -200,6 +209,7 @@ absl::StatusOr<Flags> ParseFlags(std::span<const std::string> arguments) {
   AddLimits(app, parsed.server.limits);
   app.option_defaults()->group("Access");
   AddAccess(app, parsed.server.access);
+  app.get_option("--quantize")->needs("--model");
   app.get_option("--layers")->needs("--model");
   app.get_option("--shard")->needs("--model");
   app.get_option("--placement")->needs("--shard");

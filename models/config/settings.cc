@@ -110,6 +110,24 @@ std::optional<std::vector<std::string>> Settings::List(const char* key) const {
   return entries;
 }
 
+bool Settings::IsSet(const char* key) const {
+  const auto value = object_->find(key);
+  return value != object_->end() && !value->empty() && !SameScalar(*value, false);
+}
+
+std::vector<Settings> Settings::Members(const char* key) const {
+  std::vector<Settings> members;
+  const auto holder = object_->find(key);
+  if (holder == object_->end()) return members;
+  for (const auto& item : holder->items()) {
+    if (!item.value().is_object()) continue;
+    Settings& member = members.emplace_back(Settings(root_));
+    member.object_ = &item.value();
+    member.path_ = absl::StrCat(path_, key, ".", item.key().substr(0, 64), ".");
+  }
+  return members;
+}
+
 void Settings::Reject(const std::string& problem) {
   status_.Update(absl::InvalidArgumentError(path_ + problem));
 }

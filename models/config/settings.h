@@ -37,6 +37,11 @@ class Settings {
   // The entries of a list that is not one for each layer, as text. Null gives none.
   std::optional<std::vector<std::string>> List(const char* key) const;
 
+  // Whether the key holds something other than null, false, or an empty list or object.
+  bool IsSet(const char* key) const;
+  // The objects in the object or list `key`, each with a status of its own.
+  std::vector<Settings> Members(const char* key) const;
+
   // Records that the config is malformed.
   void Reject(const std::string& problem);
   // Records that moed cannot follow the config's router.

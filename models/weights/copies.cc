@@ -1,12 +1,13 @@
 #include "moed/models/weights/copies.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <mutex>
 
+#include "moed/kernels/core/arrays.h"
 #include "moed/kernels/core/status_macros.h"
+#include "moed/models/errors.h"
 #include "moed/models/weights/parallel.h"
 
 namespace moed::internal {
@@ -20,7 +21,7 @@ constexpr int64_t kTransposedPieceBytes = 8 << 20;
 constexpr int64_t kStripRows = 64;
 
 // Some rows of a copy.
-struct Piece {
+struct Task {
   size_t position;
   const MatrixCopy* copy;
   int64_t first_row;
@@ -30,14 +31,12 @@ struct Piece {
 struct PieceBuffers {
   std::vector<std::byte> stored;
   std::vector<std::byte> strip;
-  std::vector<float> widened;
 };
 
 // Grows to the largest size asked for and no further, and zeroes nothing a second time.
-template <class T>
-std::span<T> Room(std::vector<T>& buffer, size_t size) {
+std::span<std::byte> Room(std::vector<std::byte>& buffer, size_t size) {
   if (buffer.size() < size) {
-    buffer = std::vector<T>();
+    buffer = std::vector<std::byte>();
     buffer.resize(size);
   }
   return {buffer.data(), size};
@@ -53,93 +52,111 @@ void TransposeStrip(const std::byte* strip, int64_t count, int64_t rows, std::by
   }
 }
 
-absl::Status ReadTransposed(const Piece& piece, std::span<std::byte> to, PieceBuffers& buffers) {
-  const MatrixCopy& copy = *piece.copy;
-  const int64_t size = SizeOf(copy.stored);
+absl::Status ReadTransposed(const StoredMatrix& matrix, std::span<std::byte> to,
+                            PieceBuffers& buffers) {
+  const int64_t size = SizeOf(matrix.dtype);
   const auto transpose =
       size == 1 ? TransposeStrip<1> : (size == 2 ? TransposeStrip<2> : TransposeStrip<4>);
-  for (int64_t first = 0; first < copy.columns; first += kStripRows) {
-    const int64_t count = std::min(kStripRows, copy.columns - first);
-    const std::span<std::byte> strip = Room(buffers.strip, count * piece.rows * size);
-    const int64_t rows_per_read = piece.rows == copy.rows ? count : 1;
+  for (int64_t first = 0; first < matrix.columns; first += kStripRows) {
+    const int64_t count = std::min(kStripRows, matrix.columns - first);
+    const std::span<std::byte> strip = Room(buffers.strip, count * matrix.rows * size);
+    const int64_t rows_per_read = matrix.rows == matrix.transposed_pitch ? count : 1;
     for (int64_t i = 0; i < count; i += rows_per_read) {
-      MOED_RETURN_IF_ERROR(copy.file->ReadAt(
-          copy.from + ((first + i) * copy.rows + piece.first_row) * size,
-          strip.subspan(i * piece.rows * size, rows_per_read * piece.rows * size)));
+      MOED_RETURN_IF_ERROR(matrix.file->ReadAt(
+          matrix.from + (first + i) * matrix.transposed_pitch * size,
+          strip.subspan(i * matrix.rows * size, rows_per_read * matrix.rows * size)));
     }
-    transpose(strip.data(), count, piece.rows, to.data() + first * size, copy.columns);
+    transpose(strip.data(), count, matrix.rows, to.data() + first * size, matrix.columns);
   }
   return absl::OkStatus();
 }
 
-float WidenHalf(uint16_t bits) {
-  const int exponent = (bits >> 10) & 31;
-  const int fraction = bits & 1023;
-  float magnitude = std::ldexp(static_cast<float>(fraction + (exponent > 0 ? 1024 : 0)),
-                               std::max(exponent, 1) - 25);
-  if (exponent == 31) magnitude = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 != 0 ? -magnitude : magnitude;
-}
+int64_t RowBytes(const StoredMatrix& matrix) { return matrix.columns * SizeOf(matrix.dtype); }
 
-float WidenValue(DType dtype, const std::byte* value) {
-  uint16_t bits = 0;
-  std::memcpy(&bits, value, SizeOf(dtype));
-  if (dtype == DType::kBF16) return std::bit_cast<float>(uint32_t{bits} << 16);
-  if (dtype == DType::kF16) return WidenHalf(bits);
-  return bits == 255 ? NAN : std::ldexp(1.0F, bits - 127);
-}
-
-absl::StatusOr<std::span<const std::byte>> ReadPiece(const Piece& piece, PieceBuffers& buffers) {
-  const MatrixCopy& copy = *piece.copy;
-  const int64_t size = SizeOf(copy.stored);
-  const int64_t values = piece.rows * copy.columns;
-  const std::span<std::byte> stored = Room(buffers.stored, values * size);
-  if (copy.file == nullptr) {
+absl::StatusOr<std::span<const std::byte>> ReadMatrix(const StoredMatrix& matrix,
+                                                      PieceBuffers& buffers) {
+  const std::span<std::byte> stored = Room(buffers.stored, matrix.rows * RowBytes(matrix));
+  if (matrix.file == nullptr) {
     std::ranges::fill(stored, std::byte{0});
-  } else if (copy.transposed) {
-    MOED_RETURN_IF_ERROR(ReadTransposed(piece, stored, buffers));
+  } else if (matrix.transposed_pitch != 0) {
+    MOED_RETURN_IF_ERROR(ReadTransposed(matrix, stored, buffers));
   } else {
-    MOED_RETURN_IF_ERROR(
-        copy.file->ReadAt(copy.from + piece.first_row * copy.columns * size, stored));
+    MOED_RETURN_IF_ERROR(matrix.file->ReadAt(matrix.from, stored));
   }
-  if (copy.loaded == copy.stored) return std::as_bytes(stored);
-  const std::span<float> widened = Room(buffers.widened, values);
-  for (int64_t i = 0; i < values; ++i) widened[i] = WidenValue(copy.stored, &stored[i * size]);
-  return std::as_bytes(widened);
+  return std::as_bytes(stored);
 }
 
-int64_t RowBytes(const MatrixCopy& copy) { return copy.columns * SizeOf(copy.loaded); }
+int64_t RowsOfAPiece(const MatrixCopy& copy) {
+  const int64_t most = copy.source.transposed_pitch != 0 ? kTransposedPieceBytes : kPieceBytes;
+  return std::max<int64_t>(most / RowBytes(copy.source) / copy.row_multiple, 1) * copy.row_multiple;
+}
 
 }  // namespace
 
+StoredMatrix StoredMatrix::Rows(int64_t first, int64_t count) const {
+  StoredMatrix part = *this;
+  part.from += first * (transposed_pitch != 0 ? SizeOf(dtype) : RowBytes(*this));
+  part.rows = count;
+  return part;
+}
+
+absl::Status StoredMatrix::Problem(const std::string& text) const {
+  return Invalid(file->path(), ": tensor ", name, " ", text);
+}
+
+std::vector<float> Piece::Widened() const {
+  std::vector<float> widened(values());
+  if (matrix.dtype == DType::kBF16) {
+    std::transform(as<uint16_t>(), as<uint16_t>() + values(), widened.begin(), Bf16ToFloat);
+  } else if (matrix.dtype == DType::kF16) {
+    std::transform(as<uint16_t>(), as<uint16_t>() + values(), widened.begin(), F16ToFloat);
+  } else if (matrix.dtype == DType::kF32) {
+    std::memcpy(widened.data(), bytes.data(), bytes.size());
+  } else {
+    std::transform(as<uint8_t>(), as<uint8_t>() + values(), widened.begin(),
+                   [](int bits) { return bits == 255 ? NAN : std::ldexp(1.0F, bits - 127); });
+  }
+  return widened;
+}
+
+absl::Status KeepRows(const Piece& piece) {
+  return piece.write(piece.to + piece.first_row * RowBytes(piece.matrix), piece.bytes);
+}
+
+absl::Status WidenToF32(const Piece& piece) { return piece.WriteRows(piece.Widened()); }
+
 absl::Status RunCopies(std::span<const std::vector<MatrixCopy>> layers, const LayerSink& sink,
                        int threads) {
-  std::vector<Piece> pieces;
+  std::vector<Task> tasks;
   uint64_t total = 0;
   for (size_t position = 0; position < layers.size(); ++position) {
     for (const MatrixCopy& copy : layers[position]) {
-      const int64_t most = copy.transposed ? kTransposedPieceBytes : kPieceBytes;
-      const int64_t step = std::max<int64_t>(most / RowBytes(copy), 1);
-      for (int64_t row = 0; row < copy.rows; row += step) {
-        pieces.push_back({position, &copy, row, std::min(step, copy.rows - row)});
+      const int64_t step = RowsOfAPiece(copy);
+      for (int64_t row = 0; row < copy.source.rows; row += step) {
+        tasks.push_back({position, &copy, row, std::min(step, copy.source.rows - row)});
       }
-      total += copy.rows * RowBytes(copy);
+      total += copy.bytes;
     }
   }
 
   std::mutex mutex;  // so that the progress never goes back
   uint64_t done = 0;
   const auto run = [&](size_t index, PieceBuffers& buffers) -> absl::Status {
-    const Piece& piece = pieces[index];
-    MOED_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes, ReadPiece(piece, buffers));
-    const size_t offset = piece.copy->to + piece.first_row * RowBytes(*piece.copy);
-    MOED_RETURN_IF_ERROR(sink.write(piece.position, offset, bytes));
-    if (!sink.progress) return absl::OkStatus();
-    const std::scoped_lock lock(mutex);
-    done += bytes.size();
-    return sink.progress(done, total);
+    const Task& task = tasks[index];
+    const MatrixCopy& copy = *task.copy;
+    const auto write = [&](size_t offset, std::span<const std::byte> bytes) -> absl::Status {
+      MOED_RETURN_IF_ERROR(sink.write(task.position, offset, bytes));
+      if (!sink.progress) return absl::OkStatus();
+      const std::scoped_lock lock(mutex);
+      done += bytes.size();
+      return sink.progress(done, total);
+    };
+    MOED_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes,
+                          ReadMatrix(copy.source.Rows(task.first_row, task.rows), buffers));
+    const Piece piece = {copy.source, task.first_row, task.rows, bytes, copy.to, write};
+    return copy.convert ? copy.convert(piece) : KeepRows(piece);
   };
-  return ForEachInParallel<PieceBuffers>(pieces.size(), threads, run);
+  return ForEachInParallel<PieceBuffers>(tasks.size(), threads, run);
 }
 
 }  // namespace moed::internal

@@ -62,7 +62,7 @@ void LayerBuilder::Reject(const std::string& name, const std::string& problem) {
 
 std::vector<MatrixCopy> LayerBuilder::SortedCopies() && {
   std::ranges::sort(copies_, {}, [](const MatrixCopy& copy) {
-    return std::tuple(reinterpret_cast<uintptr_t>(copy.file), copy.from);
+    return std::tuple(reinterpret_cast<uintptr_t>(copy.source.file), copy.source.from);
   });
   return std::move(copies_);
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "moed/models/config/quantization.h"
 #include "moed/models/weights/copies.h"
 #include "moed/models/weights/tensor_index.h"
 
@@ -19,8 +20,10 @@ inline DtypeNames FloatDtypes() { return {"BF16", "F16", "F32"}; }
 // is kept in status(), so that its callers read as straight code.
 class LayerBuilder {
  public:
-  LayerBuilder(const TensorIndex& index, std::string folder)
-      : tensors_(index.tensors()), folder_(std::move(folder)) {}
+  LayerBuilder(const TensorIndex& index, std::string folder, const QuantizationConfig& quantization)
+      : tensors_(index.tensors()), folder_(std::move(folder)), quantization_(quantization) {}
+
+  const QuantizationConfig& quantization() const { return quantization_; }
 
   // Null where there is no such tensor.
   const IndexedTensor* Find(const std::string& name) const;
@@ -29,12 +32,12 @@ class LayerBuilder {
                             const DtypeNames& dtypes);
   // Lets the tensors whose names start so go unread.
   void Leave(const std::string& start);
+  void LeaveOne(const std::string& name) { read_.insert(Find(name)); }
   // Any other tensor whose name starts so would change the answer in a way that moed does not know.
   void RejectUnread(const std::string& start);
 
-  // Its `data` holds its offset.
   Tensor Allocate(DType dtype, const Shape& shape);
-  void Add(const MatrixCopy& copy) { copies_.push_back(copy); }
+  void Add(MatrixCopy copy) { copies_.push_back(std::move(copy)); }
 
   // Starts the error with the tensor's file, or with the folder where there is no such tensor.
   void Reject(const std::string& name, const std::string& problem);
@@ -47,6 +50,7 @@ class LayerBuilder {
  private:
   const TensorIndex::Tensors& tensors_;
   std::string folder_;
+  QuantizationConfig quantization_;
   std::set<const IndexedTensor*> read_;
   std::vector<MatrixCopy> copies_;
   size_t bytes_ = 0;

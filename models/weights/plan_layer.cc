@@ -25,17 +25,32 @@ std::vector<std::string> Expand(const std::string& before, const char* list,
 // If the checkpoint has none of the names, this returns the published one, for the error message.
 std::string FirstPresent(const LayerBuilder& builder, const std::vector<std::string>& names) {
   const auto found = std::ranges::find_if(
-      names, [&](const std::string& name) { return builder.Find(name) != nullptr; });
+      names, [&](const std::string& name) { return HasWeights(builder, name); });
   return found != names.end() ? *found : names.front();
+}
+
+void AddWhole(LayerBuilder& builder, const IndexedTensor& tensor, const Tensor& place) {
+  const DType stored = StoredDtype(tensor.dtype);
+  const int64_t columns = place.shape[place.shape.rank() - 1];
+  builder.Add({{.file = tensor.file,
+                .from = tensor.offset,
+                .rows = place.shape.elements() / columns,
+                .columns = columns,
+                .dtype = stored},
+               OffsetOf(place),
+               place.bytes(),
+               stored == place.dtype ? KeepRows : WidenToF32});
 }
 
 // Keeps the stored dtype.
 Tensor PlanGate(LayerBuilder& builder, const std::string& name, int64_t rows, int64_t columns) {
+  if (builder.Find(name) == nullptr && HasWeights(builder, name)) {
+    builder.Reject(name, "is a quantized gate, but moed reads gates only in BF16, F16 or F32");
+  }
   const IndexedTensor* tensor = builder.Take(name, {rows, columns}, FloatDtypes());
   if (tensor == nullptr) return {};
   const Tensor gate = builder.Allocate(StoredDtype(tensor->dtype), {rows, columns});
-  builder.Add({tensor->file, tensor->offset, reinterpret_cast<size_t>(gate.data), rows, columns,
-               gate.dtype, gate.dtype});
+  AddWhole(builder, *tensor, gate);
   return gate;
 }
 
@@ -47,16 +62,14 @@ Tensor PlanVector(LayerBuilder& builder, const std::string& name, int64_t size) 
                         FloatDtypes());
   if (tensor == nullptr) return {};
   const Tensor vector = builder.Allocate(DType::kF32, {size});
-  builder.Add({tensor->file, tensor->offset, reinterpret_cast<size_t>(vector.data), 1, size,
-               StoredDtype(tensor->dtype), DType::kF32});
+  AddWhole(builder, *tensor, vector);
   return vector;
 }
 
 // A shared gate of zeros multiplies by sigmoid(0), which is exactly a half.
 Tensor PlanHalvingGate(LayerBuilder& builder, int64_t hidden_size) {
   const Tensor gate = builder.Allocate(DType::kF32, {1, hidden_size});
-  builder.Add(
-      {nullptr, 0, reinterpret_cast<size_t>(gate.data), 1, hidden_size, gate.dtype, gate.dtype});
+  builder.Add({{.columns = hidden_size, .dtype = gate.dtype}, OffsetOf(gate), gate.bytes()});
   return gate;
 }
 
@@ -112,10 +125,11 @@ Sources SourcesOf(const NamedForm& named, int experts, int64_t hidden, int64_t i
   return sources;
 }
 
-ExpertWeights PlanBoth(LayerBuilder& builder, const Sources& sources) {
-  const ExpertWeights weights = {PlanMatrices(builder, sources.gate_up),
-                                 PlanMatrices(builder, sources.down)};
-  if (weights.gate_up.values.dtype != weights.down.values.dtype) {
+ExpertWeights PlanBoth(LayerBuilder& builder, const Sources& sources,
+                       LoadFormat quantize = LoadFormat::kAsStored) {
+  const ExpertWeights weights = {PlanMatrices(builder, sources.gate_up, quantize),
+                                 PlanMatrices(builder, sources.down, quantize)};
+  if (FormatName(weights.gate_up) != FormatName(weights.down)) {
     builder.Reject(
         NameFor(sources.down.owner, sources.down.parts.front(), 0),
         absl::StrCat("is ", FormatName(weights.down), ", but the expert's other weights are ",
@@ -159,7 +173,7 @@ size_t BytesOfEachExpert(const ExpertWeights& weights) {
 }
 
 void PlanRouted(LayerBuilder& builder, const Block& block, const std::string& owner,
-                const std::optional<LayerPart>& part, CheckpointLayer& layer) {
+                const std::optional<LayerPart>& part, LoadFormat quantize, CheckpointLayer& layer) {
   ExpertOptions& options = layer.options.experts;
   const int experts = layer.num_experts;
   const NamedForm named = PickForm(builder, {owner}, kRoutedForms, options.gated(), experts);
@@ -176,7 +190,7 @@ void PlanRouted(LayerBuilder& builder, const Block& block, const std::string& ow
   }
   LeaveZeroExperts(builder, layer.options.router.zero_experts, sources.gate_up);
   if (part) sources.gate_up.held = sources.down.held = &part->experts;
-  const ExpertWeights weights = PlanBoth(builder, sources);
+  const ExpertWeights weights = PlanBoth(builder, sources, quantize);
   layer.format = FormatName(weights.gate_up);
   layer.expert_bytes = BytesOfEachExpert(weights);
   if (weights.gate_up.values.shape[0] > 0) layer.offsets.experts = weights;
@@ -223,8 +237,8 @@ void PlanRouter(LayerBuilder& builder, const Block& block, const BlockRules& rul
 }  // namespace
 
 CheckpointLayer PlanLayer(LayerBuilder& builder, const Block& block, const BlockRules& rules,
-                          const std::optional<LayerPart>& part, const std::string& layer,
-                          const std::string& name) {
+                          const std::optional<LayerPart>& part, LoadFormat quantize,
+                          const std::string& layer, const std::string& name) {
   CheckpointLayer planned = {.options = rules.options,
                              .hidden_size = rules.hidden_size,
                              .inner_size = rules.inner_size,
@@ -234,7 +248,7 @@ CheckpointLayer PlanLayer(LayerBuilder& builder, const Block& block, const Block
                              .prefix = layer + name};
   const std::string owner = layer + BlockOwner(name);
   PlanRouter(builder, block, rules, owner, planned.offsets);
-  PlanRouted(builder, block, owner, part, planned);
+  PlanRouted(builder, block, owner, part, quantize, planned);
   if (rules.shared_inner_size > 0) PlanShared(builder, block, rules, layer, owner, planned);
   if (block.shared_gate != nullptr && !planned.offsets.shared.down.values) {
     builder.Leave(absl::StrCat(owner, block.shared_gate, "."));  // it has nothing to multiply

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from moed import _native
 from moed._call import call
@@ -21,7 +21,7 @@ class Layer:
     index: int
     hidden_size: int
     num_experts: int
-    weight_format: str  # of the routed experts: "bf16", "f16", "f32", "fp8" or "mxfp4"
+    weight_format: str  # of the routed experts: bf16, f16, f32, fp8, mxfp4, nvfp4 or int4
     weight_bytes: int
     # Empty where moed can run the layer's gate. Otherwise, why each call must give its choices.
     needs_choices: str
@@ -64,17 +64,26 @@ class Layer:
         return call("forward", arguments, ForwardResult)
 
 
-def load_layer(path: str | os.PathLike[str], index: int, device: object = "cpu") -> Layer:
+def load_layer(
+    path: str | os.PathLike[str],
+    index: int,
+    device: object = "cpu",
+    *,
+    quantize: Literal["fp8", "int4"] | None = None,
+) -> Layer:
     """Reads one MoE layer from a checkpoint's folder, or from a hub name in the local cache.
 
     `index` is the layer's number in the checkpoint. `device` is "cpu" or a CUDA device as PyTorch
     names it. The weights are PyTorch tensors if that has been imported, and else NumPy arrays.
+    `quantize` rounds routed experts of BF16, F16 or F32 to that format.
     """
     import numpy as np
 
     torch_device = _torch_device(device)
-    checkpoint = _native.Checkpoint(os.fsencode(path))
+    checkpoint = _native.Checkpoint(os.fsencode(path), quantize)
     layer = checkpoint.describe_layer(index)
+    if (cause := layer.pop("cpu_only")) and torch_device and torch_device.type != "cpu":
+        raise NotImplementedError(f"device: layer {index} has {cause}, which runs only on the CPU")
     room = np.empty(layer["weight_bytes"] + _native.LAYER_ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _native.LAYER_ALIGNMENT
     block = room[start : start + layer["weight_bytes"]]

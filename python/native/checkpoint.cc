@@ -1,6 +1,7 @@
 #include "moed/python/native/checkpoint.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -18,7 +19,16 @@ namespace {
 
 using HostBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// The keys are the fields of moed.Layer. A tensor is its dtype, shape, offset and size in bytes.
+absl::StatusOr<Checkpoint> Open(const std::string& model,
+                                const std::optional<std::string>& quantize) {
+  const std::optional<LoadFormat> format =
+      quantize ? LoadFormatNamed(*quantize) : LoadFormat::kAsStored;
+  if (format) return Checkpoint::Open(model, *format);
+  return absl::InvalidArgumentError(
+      absl::StrCat("quantize: is \"", quantize->substr(0, 64), "\"; expected fp8 or int4"));
+}
+
+// Most keys are the fields of moed.Layer. A tensor is its dtype, shape, offset and size in bytes.
 nb::dict DescribeLayer(const Checkpoint& checkpoint, int index) {
   const CheckpointLayer layer = Checked(WithoutGil([&] { return checkpoint.Layer(index); }));
   const nb::dict tensors;
@@ -37,6 +47,8 @@ nb::dict DescribeLayer(const Checkpoint& checkpoint, int index) {
   described["router"] = AsDict(layer.options.router);
   described["experts"] = AsDict(layer.options.experts);
   described["shared"] = AsDict(layer.options.shared);
+  const char* cpu_only = layer.offsets.CpuOnly();
+  described["cpu_only"] = cpu_only == nullptr ? "" : cpu_only;
   described["tensors"] = tensors;
   return described;
 }
@@ -62,11 +74,13 @@ absl::Status ReadLayer(const Checkpoint& checkpoint, int index, const HostBytes&
 void DefineCheckpoint(nb::module_& module) {
   module.attr("LAYER_ALIGNMENT") = CheckpointLayer::kAlignment;
   nb::class_<Checkpoint>(module, "Checkpoint")
-      .def("__init__",
-           [](Checkpoint* self, const nb::bytes& path) {
-             const std::string model(path.c_str(), path.size());
-             new (self) Checkpoint(Checked(WithoutGil([&] { return Checkpoint::Open(model); })));
-           })
+      .def(
+          "__init__",
+          [](Checkpoint* self, const nb::bytes& path, const std::optional<std::string>& quantize) {
+            const std::string model(path.c_str(), path.size());
+            new (self) Checkpoint(Checked(WithoutGil([&] { return Open(model, quantize); })));
+          },
+          nb::arg("path"), nb::arg("quantize").none() = nb::none())
       .def_prop_ro("moe_layers", &Checkpoint::moe_layers)
       .def("fingerprint",
            [](const Checkpoint& self) {

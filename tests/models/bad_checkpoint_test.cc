@@ -114,7 +114,7 @@ TEST(BadTensors, OneThatNothingReadsIsNamed) {
 TEST(BadTensors, ADtypeIsUnknownOrDiffers) {
   const std::string expert = "model.layers.1.block_sparse_moe.experts.";
   for (const auto& [name, dtype, words] :
-       {std::tuple("0.w1.weight", "I16", "0.w1.weight is I16, expected BF16, F16, F32, block FP8"),
+       {std::tuple("0.w1.weight", "I16", "0.w1.weight is I16, expected BF16, F16, F32, FP8"),
         {"5.w3.weight", "F16", "5.w3.weight is F16, expected BF16"}}) {
     Draft draft = Draft::OfCase("mixtral");
     draft.tensors.at(expert + name).dtype = dtype;
@@ -143,10 +143,8 @@ TEST(BadTensors, ALayerThatLostItsBlockIsNotTakenForDense) {
 
 TEST(BadConfig, NamesTheSetting) {
   for (const auto& [change, words] : std::map<std::string, std::string>{
-           {R"({"quantization_config": {"quant_method": "compressed-tensors"}})",
-            "config.json: quantization_config.quant_method: is compressed-tensors"},
-           {R"({"quantization_config": {"quant_method": "gptq"}})", "is gptq"},
-           {R"({"quantization_config": {"quant_method": "awq"}})", "is awq"},
+           {R"({"quantization_config": {"quant_method": "bitsandbytes"}})",
+            "config.json: quantization_config.quant_method: is bitsandbytes"},
            {R"({"quantization_config": {"weight_block_size": [64, 64]}})", "weight_block_size"},
            {R"({"hidden_act": "tanh"})", "config.json: hidden_act: is tanh"},
            {R"({"hidden_size": null})", "hidden_size: is missing"},

@@ -43,7 +43,9 @@ std::string FileBytes(const DraftTensors& tensors) {
 }
 
 std::string CaseModel(const std::string& name) {
-  return SourcePath("tests/cases/layers/" + name + "/model");
+  const std::string model = SourcePath("tests/cases/layers/" + name + "/model");
+  return std::filesystem::exists(model) ? model
+                                        : SourcePath("tests/cases/quantized/" + name + "/model");
 }
 
 Draft Draft::OfCase(const std::string& name) {
@@ -92,7 +94,13 @@ LoadedLayer::LoadedLayer(const Checkpoint& checkpoint, int index, int threads,
     std::memcpy(block.data() + offset, bytes.data(), bytes.size());
     return absl::OkStatus();
   };
-  EXPECT_EQ(checkpoint.Read({&layer, 1}, {write}, threads), absl::OkStatus());
+  uint64_t left = 0;
+  const auto progress = [&](uint64_t done, uint64_t total) {
+    left = total - done;
+    return absl::OkStatus();
+  };
+  EXPECT_EQ(checkpoint.Read({&layer, 1}, {write, progress}, threads), absl::OkStatus());
+  EXPECT_EQ(left, 0);
 }
 
 std::string BytesOf(const Tensor& tensor) {

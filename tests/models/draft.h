@@ -26,7 +26,7 @@ DraftTensor Floats(const std::vector<uint64_t>& shape, const std::vector<float>&
 DraftTensors ReadTensors(const std::string& path);
 std::string FileBytes(const DraftTensors& tensors);
 
-// The folder of a model in tests/cases/layers.
+// The folder of a model in tests/cases/layers or tests/cases/quantized.
 std::string CaseModel(const std::string& name);
 
 struct Draft {

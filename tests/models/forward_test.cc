@@ -86,6 +86,44 @@ TEST_P(CheckpointForward, GivesTheAnswersOfTransformers) {
   }
 }
 
+// Each was packed by its format's own library, and answered by transformers on the weights that
+// the library unpacked.
+TEST_P(CheckpointForward, GivesTheAnswersOfEachFormatsLibrary) {
+  std::vector<std::string> models = {CaseModel("deepseek-v3-int4"), CaseModel("qwen3-moe-nvfp4")};
+  for (const auto& entry :
+       std::filesystem::directory_iterator(SourcePath("tests/cases/quantized"))) {
+    models.push_back(entry.path() / "model");
+  }
+  ASSERT_GT(models.size(), 10);
+  for (const std::string& model : models) {
+    SCOPED_TRACE(model);
+    const Checkpoint checkpoint = Value(Checkpoint::Open(model));
+    const LoadedLayer loaded(checkpoint, 1);
+    const DraftTensor stored = ReadTensors(model + "/../in.safetensors").at("x");
+    const HostTensor x(ViewOf(stored));
+    if (GetParam() == DeviceKind::kCuda && loaded.layer.offsets.CpuOnly() != nullptr) {
+      EXPECT_TRUE(absl::IsUnimplemented(RunLayer(*device_, loaded, x.view()).status()));
+      continue;
+    }
+    const DraftTensor answer = ReadTensors(model + "/../want.safetensors").at("x");
+    const std::vector<double> want = HostTensor(ViewOf(answer)).Values();
+    EXPECT_LT(RelativeError(Value(RunLayer(*device_, loaded, x.view())), want), 2e-2);
+
+    // In F32 the error is small enough to show a single wrong scale. Two shards share the work.
+    const HostTensor wide = HostTensor::Of(DType::kF32, x.shape(), x.Values());
+    LayerPart parts[] = {{{}, true}, {{}, false}};
+    for (int id = 0; id < loaded.layer.num_experts; ++id) parts[id % 2].experts.push_back(id);
+    HostTensor sum(DType::kF32, x.shape());
+    for (const LayerPart& part : parts) {
+      const HostTensor term = Value(RunLayer(*device_, {checkpoint, 1, 2, part}, wide.view()));
+      for (int64_t i = 0; i < sum.size(); ++i) sum.Set(i, sum[i] + term[i]);
+    }
+    // Tensor cores round FP8 weights to BF16, as the first two cases' answers did their weights.
+    const bool rounded = loaded.layer.format == "fp8" || model == models[0] || model == models[1];
+    EXPECT_LT(RelativeError(sum, want), rounded ? 1e-2 : 5e-4);
+  }
+}
+
 // An FP8 matrix whose blocks' scales lie up to 64 times apart, and the same values in F32.
 void AddMatrix(const std::string& name, uint64_t out, uint64_t in, Draft& fp8, Draft& plain) {
   const uint64_t seed = fp8.tensors.size();

@@ -135,11 +135,17 @@ TEST(StartUp, AModelThatDoesNotFitIsRefusedWithAWayToSplitIt) {
       on_gpu.Exits(1, "--model: does not fit on fake: it needs 10066526208 bytes (9.66 GB"));
   EXPECT_THAT(on_gpu.Output(), HasSubstr("but 8589934592 bytes (8.59 GB) are free"));
   EXPECT_THAT(on_gpu.Output(), HasSubstr("--layers=0-1 fits here. --device=cpu"));
+  EXPECT_THAT(on_gpu.Output(), HasSubstr("--quantize=fp8"));
   EXPECT_THAT(on_gpu.Output(), testing::Not(HasSubstr("listening")));
 
   made.layers = 2500;
   EXPECT_TRUE(Moed({"--device=cpu", kAnyPort, ModelFlag(made.WriteTo(folder.Path("huge")))})
                   .Exits(1, "--model: does not fit on cpu"));
+}
+
+TEST(StartUp, AGpuRefusesAFormatThatOnlyACpuRuns) {
+  EXPECT_TRUE(Moed({kOnFakeDevice, kAnyPort, ModelFlag(kQwen.model()), "--quantize=int4"})
+                  .Exits(1, "layer 0 has an expert in INT4, which runs only with --device=cpu"));
 }
 
 TEST(StartUp, ABadCheckpointOrChoiceOfLayersIsNamed) {
@@ -154,6 +160,9 @@ TEST(StartUp, ABadCheckpointOrChoiceOfLayersIsNamed) {
       {{ModelFlag(folder.Path("absent"))}, folder.Path("absent")},
       {{"--model="}, "--model needs a value"},
       {{"--layers=0-1"}, "--layers requires --model"},
+      {{"--quantize=fp8"}, "--quantize requires --model"},
+      {{deepseek, "--quantize=int8"}, "--quantize: is int8"},
+      {{deepseek, "--quantize=int4"}, "is already fp8"},
       {{deepseek, "--layers=0"},
        "--layers: leaves nothing to serve, since the MoE layers of this deepseek_v3 checkpoint"},
       {{deepseek, "--layers=2-1"}, "--layers: is 2-1"},

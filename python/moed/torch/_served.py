@@ -81,15 +81,20 @@ def served_layers(client: "Client", folder: Path, infos: Infos) -> dict[int, Ser
     checkpoint = _native.Checkpoint(os.fsencode(folder))
     fingerprint = checkpoint.fingerprint()
     described = {}
+    served = {}
     for address, info in infos.items():
         if (model := info["model"]) is None:
             raise ValueError(f"servers: {address} was started without --model")
-        if model["fingerprint"] != fingerprint:
+        # A server that quantizes its weights names the format after a hyphen.
+        if model["fingerprint"].partition("-")[0] != fingerprint:
             raise ValueError(
                 f"servers: {address} holds another checkpoint than {folder}: a "
                 f"{model['type']} with fingerprint {model['fingerprint']}, not {fingerprint}"
             )
+        served[model["fingerprint"]] = address
         described.update({layer["index"]: layer for layer in model["layers"]})
+    if len(served) > 1:
+        raise ValueError(f"servers: {' and '.join(served.values())} differ in --quantize")
     if missing := [index for index in checkpoint.moe_layers if index not in described]:
         raise ValueError(
             f"servers: none runs the MoE layers {missing}; those that answered are "
@@ -103,7 +108,7 @@ def served_layers(client: "Client", folder: Path, infos: Infos) -> dict[int, Ser
         for limit in ("max_message_bytes", "max_output_bytes")
     )
     return {
-        index: ServedLayer(client, fingerprint, layer, most_bytes)
+        index: ServedLayer(client, next(iter(served)), layer, most_bytes)
         for index, layer in described.items()
     }
 

@@ -64,7 +64,7 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ServedModel::Open(const ModelChoice
                                                                Device& device,
                                                                const Limits& limits) {
   if (choice.name.empty()) return nullptr;
-  absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(choice.name);
+  absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(choice.name, choice.quantize);
   if (!checkpoint.ok()) return BlameModelFlag(checkpoint.status());
   MOED_ASSIGN_OR_RETURN(std::vector<CheckpointLayer> layers, ChooseLayers(*checkpoint, choice));
   absl::StatusOr<std::string> fingerprint = checkpoint->Fingerprint();

@@ -23,6 +23,7 @@ struct ModelChoice {
   int first_layer = 0;
   int last_layer = std::numeric_limits<int>::max();
   Shard shard;
+  LoadFormat quantize = LoadFormat::kAsStored;
 };
 
 // Such as "1-3, 7", for ascending numbers.
