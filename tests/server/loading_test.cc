@@ -144,8 +144,8 @@ TEST(StartUp, AModelThatDoesNotFitIsRefusedWithAWayToSplitIt) {
 }
 
 TEST(StartUp, AGpuRefusesAFormatThatOnlyACpuRuns) {
-  EXPECT_TRUE(Moed({kOnFakeDevice, kAnyPort, ModelFlag(kQwen.model()), "--quantize=int4"})
-                  .Exits(1, "layer 0 has an expert in INT4, which runs only with --device=cpu"));
+  EXPECT_TRUE(Moed({kOnFakeDevice, kAnyPort, ModelFlag(LayerCase{"deepseek-v3-int4"}.model())})
+                  .Exits(1, "layer 1 has an expert in INT4, which runs only with --device=cpu"));
 }
 
 TEST(StartUp, ABadCheckpointOrChoiceOfLayersIsNamed) {
