@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kGroup = kLeastInt4Group;
 // Groups are worked on side by side, so that the compiler can use vectors and every machine still
-// adds in one order.
-constexpr int kSideBySide = 8;
+// adds in one order. GCC unrolls the loops over fewer, and then leaves them scalar.
+constexpr int kSideBySide = 32;
 using Across = std::array<float, kSideBySide>;
 using Groups = std::array<Across, kGroup>;
 
