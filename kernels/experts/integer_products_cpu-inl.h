@@ -8,27 +8,28 @@
 #define MOED_INTEGER_PRODUCTS_CPU_INL_H_
 #endif
 
+#include "moed/kernels/core/cpu/magnitudes-inl.h"
 #include "moed/kernels/experts/nibbles_cpu-inl.h"
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 
-// Joins neighbouring lanes `kLevels` times over, and leaves the results in order from the first
-// lane on. Each result takes its terms in one order, however many vectors there are.
-template <int kLevels, size_t kCount, class Join>
-HWY_INLINE Floats JoinNeighbours(const std::array<Floats, kCount>& vectors, Join join) {
-  if constexpr (kLevels == 0) {
+// Lane i of the result is the sum of the lanes of vectors[i]. Each sum takes its terms in one
+// order, however many vectors there are.
+template <int kTerms = kLanes, size_t kCount>
+HWY_INLINE Floats SumOfEach(const std::array<Floats, kCount>& vectors) {
+  if constexpr (kTerms == 1) {
     static_assert(kCount == 1);
     return vectors[0];
   } else {
-    std::array<Floats, (kCount + 1) / 2> joined;
+    std::array<Floats, (kCount + 1) / 2> halved;
 #pragma GCC unroll 8
-    for (size_t i = 0; i < joined.size(); ++i) {
+    for (size_t i = 0; i < halved.size(); ++i) {
       const auto [even, odd] = Unzip(vectors[2 * i], vectors[std::min(2 * i + 1, kCount - 1)]);
-      joined[i] = join(even, odd);
+      halved[i] = hn::Add(even, odd);
     }
-    return JoinNeighbours<kLevels - 1>(joined, join);
+    return SumOfEach<kTerms / 2>(halved);
   }
 }
 
@@ -80,13 +81,7 @@ HWY_INLINE Ints MultiplyShort(Words small, Ints values) {
 
 // The steps between a run's integers. An infinity or a NaN gives a NaN.
 HWY_INLINE Floats StepSizes(const float* values) {
-  std::array<Floats, kRunInputs> magnitudes;
-  for (int64_t i = 0; i < kRunInputs; ++i) {
-    magnitudes[i] = hn::Abs(hn::Load(kFloats, values + i * kLanes));
-  }
-  const Floats largest = JoinNeighbours<4>(magnitudes, [](Floats a, Floats b) HWY_ATTR {
-    return FromBits(hn::Max(BitsOf(a), BitsOf(b)));
-  });
+  const Floats largest = GroupMagnitudes<DType::kF32, kRunInputs>(values, 0);
   // Smaller steps would be denormal.
   const Floats sizes = hn::Mul(hn::Max(largest, Splat(0x1p-110F)), Splat(1.0F / 127));
   return hn::Add(sizes, hn::Sub(largest, largest));
@@ -197,8 +192,7 @@ class IntegerProducts {
       });
     }
     HWY_ALIGN float totals[kLanes];
-    const auto add = [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); };
-    hn::Store(JoinNeighbours<std::countr_zero(unsigned{kLanes})>(sums, add), kFloats, totals);
+    hn::Store(SumOfEach(sums), kFloats, totals);
 #pragma GCC unroll 4
     for (int64_t t = 0; t < kTokens; ++t) {
       std::memcpy(to + t * sum_pitch, totals + t * kOutputs, kOutputs * sizeof(float));

@@ -7,6 +7,7 @@
 #define MOED_NIBBLES_CPU_INL_H_
 #endif
 
+#include "moed/kernels/core/cpu/rows-inl.h"
 #include "moed/kernels/core/cpu/scratch.h"
 #include "moed/kernels/experts/weight_rows_cpu-inl.h"
 
@@ -72,11 +73,12 @@ class RunScales {
     float* scales = room_.data();
     float* zero_points = scales + pitch_;
     float* of_groups = zero_points + pitch_;
-    Prefetch(matrices_.scales, SizeOf(matrices_.scale_dtype), first, count);
+    const int64_t size = SizeOf(matrices_.scale_dtype);
+    Prefetch(matrices_.scales, first * size + kBytesAhead, count * size);
     Format::WidenScales(matrices_, first, count, group_runs_ == 1 ? scales : of_groups);
     if (group_runs_ > 1) GiveToRuns(of_groups, count, scales);
     if constexpr (Format::kZeroPoints) {
-      Prefetch(matrices_.zero_points, 1, first, count);
+      Prefetch(matrices_.zero_points, first + kBytesAhead, count);
       WidenBytes(matrices_.zero_points, first, count, of_groups,
                  [](const uint8_t* bytes) HWY_ATTR { return FromBits(WordsOfBytes(bytes)); });
       GiveToRuns(of_groups, count, zero_points);
@@ -90,13 +92,7 @@ class RunScales {
   }
 
  private:
-  static void Prefetch(const void* values, int64_t size, int64_t first, int64_t count) {
-    constexpr int kBytesAhead = 2 << 10;
-    const auto start = reinterpret_cast<uintptr_t>(values) + first * size + kBytesAhead;
-    for (int64_t at = 0; at < count * size; at += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(start + at));
-    }
-  }
+  static constexpr int kBytesAhead = 2 << 10;
 
   HWY_INLINE void GiveToRuns(const float* of_groups, int groups, float* to) const {
     if (kLanes % group_runs_ == 0) {

@@ -7,7 +7,6 @@
 #endif
 
 #include <array>
-#include <bit>
 #include <span>
 
 #include "moed/kernels/core/cpu/vectors-inl.h"

@@ -9,8 +9,8 @@
 #define MOED_HADAMARD_CPU_INL_H_
 #endif
 
+#include "moed/kernels/core/cpu/magnitudes-inl.h"
 #include "moed/kernels/core/cpu/vectors-inl.h"
-#include "moed/kernels/quantize/magnitudes_cpu-inl.h"
 #include "moed/kernels/quantize/quantize_stages.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,6 +1,7 @@
 #include "moed/kernels/route/losses.h"
 
 #include "moed/kernels/core/check.h"
+#include "moed/kernels/plan/plan_internal.h"
 #include "moed/kernels/route/route_internal.h"
 
 namespace moed::internal {
@@ -83,11 +84,9 @@ void EnqueueLosses(const Route::Options& options, const Route::Inputs& inputs,
     const Tensor ids = CountsOwnChoices(options, inputs, outputs)
                            ? outputs.ids
                            : EnqueuePlainChoices(gate, launcher);
-    const auto form = ids.dtype == DType::kI64 ? Choices::Form::kI64 : Choices::Form::kI32;
     launcher.Require(outputs.balance_counts, DType::kI32, {gate.losses.sequences, gate.experts});
-    launcher.LaunchOnCpu(
-        kLosses, BalanceCountStage{
-                     gate, {ids.data, form, gate.slots}, outputs.balance_counts.as<int32_t>()});
+    launcher.LaunchOnCpu(kLosses, BalanceCountStage{gate, ChoicesOf({.ids = ids}),
+                                                    outputs.balance_counts.as<int32_t>()});
   }
   if (!outputs.balance_loss && !outputs.z_loss) return;
   Tensor counts;

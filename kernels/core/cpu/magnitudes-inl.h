@@ -1,10 +1,10 @@
 // The largest magnitudes of groups of floats. Magnitudes order as their bits do, so they are
 // compared without being widened. These functions read whole vectors.
-#if defined(MOED_MAGNITUDES_CPU_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef MOED_MAGNITUDES_CPU_INL_H_
-#undef MOED_MAGNITUDES_CPU_INL_H_
+#if defined(MOED_MAGNITUDES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOED_MAGNITUDES_INL_H_
+#undef MOED_MAGNITUDES_INL_H_
 #else
-#define MOED_MAGNITUDES_CPU_INL_H_
+#define MOED_MAGNITUDES_INL_H_
 #endif
 
 #include <type_traits>
