@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "moed/kernels/core/arrays.h"
 #include "moed/kernels/core/dtype.h"
 
 namespace moed {
@@ -63,8 +64,6 @@ float WidenF16(uint16_t bits) {
 float WidenE5m2(uint8_t bits) { return WidenF16(bits << 8); }
 
 float WidenE4m3(uint8_t bits) { return (bits & 0x7F) == 0x7F ? kNan : WidenFinite(bits, 4, 3); }
-
-float WidenE8m0(uint8_t bits) { return bits == 0xFF ? kNan : std::ldexp(1.0F, bits - 127); }
 
 absl::Status CheckFillsShape(const v1::Tensor& tensor, double values) {
   double elements = 1;  // a double cannot overflow here, and is exact for any real tensor
@@ -185,7 +184,7 @@ absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor) {
     case v1::DTYPE_F8_E5M2:
       return Decode<float, uint8_t>(tensor, WidenE5m2);
     case v1::DTYPE_F8_E8M0:
-      return Decode<float, uint8_t>(tensor, WidenE8m0);
+      return Decode<float, uint8_t>(tensor, internal::E8m0ToFloat);
     case v1::DTYPE_F4_E2M1_X2:
       return WidenE2m1Pairs(tensor);
     default:

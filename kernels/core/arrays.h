@@ -34,6 +34,12 @@ MOED_HOST_DEVICE float F16ToFloat(uint16_t bits) {
 #endif
 }
 
+// 2^(code - 127), and NaN for 255. The least is a denormal.
+MOED_HOST_DEVICE float E8m0ToFloat(uint8_t code) {
+  if (code == 255) return BitCast<float>(0x7FC00000U);
+  return BitCast<float>(code == 0 ? 1U << 22 : uint32_t{code} << 23);
+}
+
 // I32 or I64.
 struct IndexArray {
   const void* data = nullptr;

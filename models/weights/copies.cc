@@ -1,7 +1,6 @@
 #include "moed/models/weights/copies.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <mutex>
 
@@ -113,8 +112,7 @@ std::vector<float> Piece::Widened() const {
   } else if (matrix.dtype == DType::kF32) {
     std::memcpy(widened.data(), bytes.data(), bytes.size());
   } else {
-    std::transform(as<uint8_t>(), as<uint8_t>() + values(), widened.begin(),
-                   [](int bits) { return bits == 255 ? NAN : std::ldexp(1.0F, bits - 127); });
+    std::transform(as<uint8_t>(), as<uint8_t>() + values(), widened.begin(), E8m0ToFloat);
   }
   return widened;
 }

@@ -18,10 +18,6 @@ constexpr Naming kActivationScales[] = {{"_input_scale", ".input_scale"},
                                         {"_activation_scale", ".activation_scale"},
                                         {"_output_scale", ".output_scale"}};
 
-bool Has(const LayerBuilder& builder, const MatrixSource& source, Naming naming) {
-  return builder.Find(naming.Of(source)) != nullptr;
-}
-
 // Bytes of two E2M1 values each.
 ExpertMatrices PlanFp4(LayerBuilder& builder, const MatrixSource& source, Naming values) {
   const IndexedTensor* scales = builder.Find(ScaleNaming(builder, source).Of(source));
@@ -59,7 +55,7 @@ ExpertMatrices PlanQuantized(LayerBuilder& builder, const MatrixSource& source) 
     return packed->dtype == "U8" ? PlanFp4(builder, source, kPacked)
                                  : PlanCompressedInt4(builder, source);
   }
-  if (!Has(builder, source, kQweight)) return PlanMxfp4Blocks(builder, source);
+  if (!HasComponent(builder, source, kQweight)) return PlanMxfp4Blocks(builder, source);
   switch (builder.quantization().packing) {
     case Packing::kGptq:
     case Packing::kGptqV2:
@@ -96,7 +92,7 @@ ExpertMatrices PlanWeights(LayerBuilder& builder, const MatrixSource& source, Lo
 Naming ScaleNaming(const LayerBuilder& builder, const MatrixSource& source) {
   for (const Naming naming : {Naming{"_scale_inv"}, Naming{"_scale_inv", ".scale"},
                               Naming{"_scale"}, Naming{"_weight_scale"}}) {
-    if (Has(builder, source, naming)) return naming;
+    if (HasComponent(builder, source, naming)) return naming;
   }
   return {builder.quantization().fp8_blocks ? "_scale_inv" : "_scale"};
 }
@@ -128,7 +124,8 @@ ExpertMatrices PlanMatrices(LayerBuilder& builder, const MatrixSource& source,
                             LoadFormat quantize) {
   ExpertMatrices matrices = PlanWeights(builder, source, quantize);
   // AutoGPTQ gives a bias of zeros to each matrix that has none.
-  if (source.bias || (Has(builder, source, kQweight) && Has(builder, source, kBias))) {
+  if (source.bias ||
+      (HasComponent(builder, source, kQweight) && HasComponent(builder, source, kBias))) {
     matrices.bias = Gather(builder, source, {kBias, FloatDtypes(), {source.out}}, DType::kF32,
                            {source.out}, WidenToF32);
   }

@@ -55,6 +55,11 @@ struct Component {
 Component LikeWeights(const MatrixSource& source, Naming naming, DtypeNames dtypes, int64_t out,
                       int64_t in);
 
+// Whether the first expert has it.
+inline bool HasComponent(const LayerBuilder& builder, const MatrixSource& source, Naming naming) {
+  return builder.Find(naming.Of(source)) != nullptr;
+}
+
 // Checks the component of every expert and part, and gives those of the held experts in order.
 std::vector<StoredMatrix> Locate(LayerBuilder& builder, const MatrixSource& source,
                                  const Component& component);

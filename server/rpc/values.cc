@@ -7,6 +7,8 @@
 #include <limits>
 #include <optional>
 
+#include "moed/kernels/core/arrays.h"
+
 namespace moed::server {
 namespace {
 
@@ -63,8 +65,6 @@ bool StoreE8m0(double value, char* to) {
   return is_power || std::isnan(value);
 }
 
-double LoadE8m0(uint8_t code) { return code == kE8m0Nan ? NAN : std::ldexp(1.0, code - kE8m0Bias); }
-
 // Calls `use` with a value of the C++ type that holds `dtype`, which is not a SmallFloat.
 auto WithNativeType(DType dtype, auto use) {
   if (dtype == DType::kF32) return use(float{});
@@ -111,7 +111,7 @@ double LoadValue(DType dtype, const char* from) {
     std::memcpy(&bits, from, SizeOf(dtype));
     return format->Decode(bits);
   }
-  if (dtype == DType::kF8E8M0) return LoadE8m0(*from);
+  if (dtype == DType::kF8E8M0) return internal::E8m0ToFloat(*from);
   return WithNativeType(dtype, [&](auto stored) {
     std::memcpy(&stored, from, sizeof(stored));
     return static_cast<double>(stored);

@@ -9,11 +9,11 @@ ExpertMatrices PlanCompressedInt4(LayerBuilder& builder, const MatrixSource& sou
   Int4Parts parts(builder, source, {.values = kPacked, .scales = {"_scale"}});
   if (!builder.status().ok()) return {};
   const QuantizationConfig& config = builder.quantization();
-  const bool ordered = config.activation_order || builder.Find(kGroupIndex.Of(source)) != nullptr;
+  const bool ordered = config.activation_order || HasComponent(builder, source, kGroupIndex);
   ExpertMatrices matrices;
   parts.PlanValues(ordered ? std::optional(kGroupIndex) : std::nullopt, ordered, matrices);
   matrices.scales = parts.PlanScales();
-  if (config.zero_points || builder.Find(kZeroPoints.Of(source)) != nullptr) {
+  if (config.zero_points || HasComponent(builder, source, kZeroPoints)) {
     matrices.zero_points = parts.PlanZeroPoints(kZeroPoints);
   }
   LeaveComponent(builder, source, {"_shape"});  // the other shapes have been checked

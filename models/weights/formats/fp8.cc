@@ -14,26 +14,20 @@ std::vector<int64_t> OwnShape(const IndexedTensor& scales, const MatrixSource& s
   return {scales.shape.begin() + (stacked ? 1 : 0), scales.shape.end()};
 }
 
-// As the kernels take them for one part, where each half starts a block.
-std::vector<int64_t> LoadedBlocks(const MatrixSource& source) {
-  const int halves = source.halves ? 2 : 1;
-  return {halves * CeilDiv(source.out / halves, kFp8Block), CeilDiv(source.in, kFp8Block)};
-}
-
 Tensor PlanBlockScales(LayerBuilder& builder, const MatrixSource& source, Naming naming) {
   if (source.halves && source.out / 2 % kFp8Block != 0) {
     builder.Reject(Naming().Of(source),
                    absl::StrCat("holds gate and up in FP8, but their ", source.out / 2,
                                 " rows each do not fill blocks of 128"));
   }
-  const std::vector<int64_t> blocks = LoadedBlocks(source);
+  const std::vector<int64_t> blocks = Fp8ScalesShape(source);
   const Component scales =
       LikeWeights(source, naming, {"F32", "BF16", "F16", "F8_E8M0", "U8"}, blocks[0], blocks[1]);
   return Gather(builder, source, scales, DType::kF32, blocks, WidenToF32);
 }
 
 Tensor PlanUnitScales(LayerBuilder& builder, const MatrixSource& source) {
-  const Tensor ones = AllocateStack(builder, source, DType::kF32, LoadedBlocks(source));
+  const Tensor ones = AllocateStack(builder, source, DType::kF32, Fp8ScalesShape(source));
   if (ones.bytes() == 0) return ones;
   FillStack(builder, {{.rows = ones.shape[0], .dtype = DType::kU8}}, ones,
             [each = ones.shape[1] * ones.shape[2]](const Piece& piece) {
@@ -43,6 +37,11 @@ Tensor PlanUnitScales(LayerBuilder& builder, const MatrixSource& source) {
 }
 
 }  // namespace
+
+std::vector<int64_t> Fp8ScalesShape(const MatrixSource& source) {
+  const int halves = source.halves ? 2 : 1;
+  return {halves * CeilDiv(source.out / halves, kFp8Block), CeilDiv(source.in, kFp8Block)};
+}
 
 ExpertMatrices PlanFp8(LayerBuilder& builder, const MatrixSource& source) {
   ExpertMatrices matrices = {Gather(builder, source,
@@ -55,7 +54,7 @@ ExpertMatrices PlanFp8(LayerBuilder& builder, const MatrixSource& source) {
     std::vector<int64_t> sizes = shape;
     std::erase(sizes, 1);
     if (sizes.empty() && StoredDtype(scales->dtype) != DType::kU8) {
-      matrices.scales = GatherScalars(builder, source, naming, LoadedBlocks(source));
+      matrices.scales = GatherScalars(builder, source, naming, Fp8ScalesShape(source));
       return matrices;
     }
     if (sizes == std::vector{source.out} && shape.size() <= 2) {

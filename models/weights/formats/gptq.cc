@@ -12,7 +12,7 @@ ExpertMatrices PlanGptq(LayerBuilder& builder, const MatrixSource& source) {
                    .groups_first = true,
                    .group_size = config.group_size});
   if (!builder.status().ok()) return {};
-  const bool indexed = config.activation_order || builder.Find(kGroupIndex.Of(source)) != nullptr;
+  const bool indexed = config.activation_order || HasComponent(builder, source, kGroupIndex);
   ExpertMatrices matrices;
   parts.PlanValues(indexed ? std::optional(kGroupIndex) : std::nullopt, config.activation_order,
                    matrices);

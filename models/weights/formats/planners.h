@@ -17,6 +17,9 @@ Naming ScaleNaming(const LayerBuilder& builder, const MatrixSource& source);
 bool CheckPackedRows(LayerBuilder& builder, const MatrixSource& source, Naming values,
                      const char* format, int block);
 
+// Of one part, as the kernels take them: each half starts a block.
+std::vector<int64_t> Fp8ScalesShape(const MatrixSource& source);
+
 ExpertMatrices PlanFp8(LayerBuilder& builder, const MatrixSource& source);
 // gpt-oss's `_blocks` and `_scales`.
 ExpertMatrices PlanMxfp4Blocks(LayerBuilder& builder, const MatrixSource& source);

@@ -64,14 +64,13 @@ ExpertMatrices PlanRoundedToFp8(LayerBuilder& builder, const MatrixSource& sourc
                                 const std::vector<StoredMatrix>& floats) {
   const int halves = source.halves ? 2 : 1;
   const int64_t rows = source.out / halves;
-  const int64_t row_blocks = CeilDiv(rows, kFp8Block);
-  const int64_t column_blocks = CeilDiv(source.in, kFp8Block);
+  const std::vector<int64_t> blocks = Fp8ScalesShape(source);
   const ExpertMatrices matrices = {
       AllocateStack(builder, source, DType::kF8E4M3, {source.out, source.in}),
-      AllocateStack(builder, source, DType::kF32, {halves * row_blocks, column_blocks})};
+      AllocateStack(builder, source, DType::kF32, blocks)};
   for (int64_t i = 0; i < halves * std::ssize(floats); ++i) {
     const int64_t value_bytes = rows * source.in;
-    const int64_t scale_bytes = row_blocks * column_blocks * 4;
+    const int64_t scale_bytes = blocks[0] / halves * blocks[1] * 4;
     const size_t scales_start = OffsetOf(matrices.scales) + i * scale_bytes;
     builder.Add({floats[i / halves].Rows(i % halves * rows, rows),
                  OffsetOf(matrices.values) + i * value_bytes, value_bytes + scale_bytes,
