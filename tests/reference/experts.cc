@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <numbers>
 #include <vector>
 
+#include "moed/tests/reference/activation.h"
 #include "moed/tests/reference/numbers.h"
 #include "moed/tests/reference/reference.h"
 
@@ -85,30 +85,6 @@ struct PlainMatrix {
   Doubles values;
   Doubles bias;
 };
-
-double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-double Activated(const ExpertOptions& options, double g, double u) {
-  const double limit = options.limit == 0 ? HUGE_VAL : options.limit;
-  const double low = std::min(g, limit);
-  u = std::clamp(u, -limit, limit);
-  switch (options.activation) {
-    case ExpertActivation::kSilu:
-      return low * Sigmoid(low) * u;
-    case ExpertActivation::kSwigluOai:
-      return (u + 1) * low * Sigmoid(options.alpha * low);
-    case ExpertActivation::kCappedSilu:
-      return std::min(g * Sigmoid(g), limit) * u;
-    case ExpertActivation::kGelu:
-      return low * std::erfc(-low / std::numbers::sqrt2) / 2 * u;
-    case ExpertActivation::kGeluTanh:
-      return low / 2 * u *
-             (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (low + 0.044715 * std::pow(low, 3))));
-    case ExpertActivation::kReluSquared:
-      break;
-  }
-  return std::pow(std::max(u, 0.0), 2);
-}
 
 // The sums of a batch in float64, and how far the kernels' roundings can move each.
 class LayerSums {

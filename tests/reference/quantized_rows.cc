@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numbers>
 #include <utility>
 
+#include "moed/tests/reference/activation.h"
 #include "moed/tests/reference/block_formats.h"
 #include "moed/tests/reference/numbers.h"
 
@@ -20,29 +20,16 @@ DType DTypeOf(Format format) {
   return format == Format::kFp8E5M2 ? DType::kF8E5M2 : DType::kF8E4M3;
 }
 
-double TimesLogistic(double g, double argument) { return g / (1 + std::exp(-argument)); }
-
-// What multiplies u, for an activation with a gate.
-double GateFactor(const QuantizationOptions& options, double g, double limit) {
-  if (options.activation == Activation::kCappedSilu) return std::min(TimesLogistic(g, g), limit);
-  g = std::min(g, limit);
-  if (options.activation == Activation::kGelu) return g * std::erfc(-g / std::numbers::sqrt2) / 2;
-  if (options.activation == Activation::kGeluTanh) {
-    return TimesLogistic(g, std::sqrt(8 / std::numbers::pi) * (g + 0.044715 * g * g * g));
-  }
-  return TimesLogistic(g, options.activation == Activation::kSwigluOai ? options.alpha * g : g);
-}
-
 std::vector<float> ActivatedRow(const QuantizationOptions& options, const std::vector<float>& row) {
-  const double limit = options.limit == 0 ? HUGE_VAL : options.limit;
-  const bool gated = options.activation != Activation::kReluSquared;
-  std::vector<float> activated(row.size() / (gated ? 2 : 1));
+  // After kNone, Activation has the experts' activations in their order.
+  const ExpertOptions expert{
+      .activation = static_cast<ExpertActivation>(static_cast<int>(options.activation) - 1),
+      .limit = options.limit,
+      .alpha = options.alpha};
+  std::vector<float> activated(row.size() / (expert.gated() ? 2 : 1));
   for (size_t i = 0; i < activated.size(); ++i) {
-    const size_t at = options.interleaved ? 2 * i + 1 : row.size() - activated.size() + i;
-    double u = std::clamp<double>(row[at], -limit, limit);
-    if (options.activation == Activation::kSwigluOai) u += 1;
-    activated[i] = gated ? GateFactor(options, row[options.interleaved ? 2 * i : i], limit) * u
-                         : std::pow(std::max(u, 0.0), 2);
+    const size_t up = options.interleaved ? 2 * i + 1 : row.size() - activated.size() + i;
+    activated[i] = Activated(expert, row[options.interleaved ? 2 * i : i], row[up]);
   }
   return activated;
 }
