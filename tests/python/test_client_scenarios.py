@@ -74,7 +74,7 @@ class Scenario:
                 failures[getattr(error, "code", "INVALID_ARGUMENT")] += 1
         gc.collect(1)  # so that another client's connection is closed now
         fails = step.get("fails", {})
-        assert failures if fails == "any" else failures == fails, step
+        assert failures if fails == "any" else failures == fails, (step, failures)
 
     def call(self, step, method, *arguments, **named):
         options = {"timeout": step.get("timeout", 30), "load_counter": step.get("counter")}
