@@ -3,7 +3,9 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -12,6 +14,7 @@
 #include <vector>
 
 #include "moed/kernels/core/cgroups.h"
+#include "moed/kernels/core/cpu/scratch.h"
 #include "moed/kernels/core/interruption.h"
 
 namespace moed {
@@ -39,11 +42,6 @@ bool SpinUntil(Condition condition) {
   return true;
 }
 
-// All workers want the mutex at the same moment, and each holds it very briefly.
-void LockEagerly(std::unique_lock<std::mutex>& lock) {
-  if (!SpinUntil([&] { return lock.try_lock(); })) lock.lock();
-}
-
 }  // namespace
 
 // A container sees all of its node's CPUs, and is throttled if it keeps more than its quota busy.
@@ -53,31 +51,37 @@ int internal::UsableCpus() {
 
 // One call of Run. It lives on its caller's stack.
 struct PoolJob {
-  // A task that throws, as when memory runs out, ends the job. Its caller throws in its place.
-  void TakeTasks() {
+  // Whether there was one. A task that throws, as when memory runs out, ends the job, and its
+  // caller throws in its place.
+  bool TakeTask() {
+    const int64_t task = next++;
+    if (task >= tasks) return false;
     try {
-      for (int64_t task = next++; task < tasks; task = next++) {
-        internal::Interruption::ThrowIfWanted();
-        work(task);
-      }
+      internal::Interruption::ThrowIfWanted();
+      work(task);
     } catch (...) {
       next = tasks;
       if (!failed.exchange(true)) failure = std::current_exception();
+    }
+    return true;
+  }
+
+  void TakeTasks() {
+    while (TakeTask()) {
     }
   }
 
   int64_t tasks;
   absl::FunctionRef<void(int64_t)> work;
-  std::atomic<int64_t> next = 0;
-  // Workers that hold a pointer to this job. It changes only under the pool's mutex.
-  std::atomic<int> helpers = 0;
-  std::condition_variable helper_left;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
+  alignas(internal::kCacheLine) std::atomic<int64_t> next = 0;
 };
 
 // A caller works on its own job and waits only for tasks that a worker has begun, so a busy or slow
-// pool never holds it up.
+// pool never holds it up. All workers come to a job at the same moment, and passing a mutex among
+// them takes longer than a small job. So jobs are posted in slots, and only sleepers take the
+// mutex.
 class ThreadPool::Workers {
  public:
   explicit Workers(int count) {
@@ -97,55 +101,115 @@ class ThreadPool::Workers {
   int count() const { return static_cast<int>(threads_.size()); }
 
   void Run(PoolJob& job) {
-    std::unique_lock lock(mutex_, std::defer_lock);
-    LockEagerly(lock);
-    open_jobs_.push_back(&job);
+    Slot* slot = Claim();
+    for (; slot == nullptr; slot = Claim()) {
+      if (!job.TakeTask()) return;
+    }
+    slot->job = &job;
+    open_slots_ |= BitOf(*slot);
     ++jobs_posted_;
-    lock.unlock();
-    job_posted_.notify_one();
+    Wake(1);
     job.TakeTasks();
-    SpinUntil([&] { return job.helpers == 0; });
-    LockEagerly(lock);
-    std::erase(open_jobs_, &job);
-    job.helper_left.wait(lock, [&] { return job.helpers == 0; });
+    Close(*slot);
+    AwaitHelpers(*slot);
+    slot->claimed = false;
   }
 
  private:
-  void Serve() {
+  // A worker counts itself among the helpers before it checks that the slot is open, and the caller
+  // closes the slot before it counts them. So no worker reads a job whose caller has returned.
+  struct alignas(internal::kCacheLine) Slot {
+    std::atomic<bool> claimed = false;
+    std::atomic<bool> caller_sleeps = false;
+    std::atomic<int> helpers = 0;
+    PoolJob* job = nullptr;
+    std::condition_variable helpers_left;
+  };
+
+  uint64_t BitOf(const Slot& slot) const { return uint64_t{1} << (&slot - slots_.data()); }
+  bool IsOpen(const Slot& slot) const { return (open_slots_ & BitOf(slot)) != 0; }
+
+  // Null if other callers have them all.
+  Slot* Claim() {
+    for (Slot& slot : slots_) {
+      if (!slot.claimed && !slot.claimed.exchange(true)) return &slot;
+    }
+    return nullptr;
+  }
+
+  void Close(const Slot& slot) {
+    if (IsOpen(slot)) open_slots_ &= ~BitOf(slot);
+  }
+
+  void AwaitHelpers(Slot& slot) {
+    const auto all_left = [&] { return slot.helpers == 0; };
+    if (SpinUntil(all_left)) return;
     std::unique_lock lock(mutex_);
+    slot.caller_sleeps = true;
+    slot.helpers_left.wait(lock, all_left);
+    slot.caller_sleeps = false;
+  }
+
+  void Serve() {
     while (true) {
-      if (open_jobs_.empty()) SpinForJob(lock);
-      job_posted_.wait(lock, [&] { return stopping_ || !open_jobs_.empty(); });
-      if (stopping_) return;
-      PoolJob* job = *std::ranges::min_element(
-          open_jobs_, {}, [](const PoolJob* open) { return open->helpers.load(); });
-      ++job->helpers;
-      lock.unlock();
-      WakeOthers(*job);
-      job->TakeTasks();
-      LockEagerly(lock);
-      std::erase(open_jobs_, job);
-      if (--job->helpers == 0) job->helper_left.notify_one();
+      const uint64_t seen = jobs_posted_;
+      if (const uint64_t open = open_slots_; open != 0) {
+        Help(LeastHelped(open));
+      } else if (!SpinUntil([&] { return jobs_posted_ != seen; }) && !SleepUntilPosted(seen)) {
+        return;
+      }
     }
   }
 
-  void SpinForJob(std::unique_lock<std::mutex>& lock) {
-    const uint64_t seen = jobs_posted_;
-    lock.unlock();
-    SpinUntil([&] { return jobs_posted_ != seen; });
-    LockEagerly(lock);
+  Slot& LeastHelped(uint64_t open) {
+    Slot* least = &slots_[std::countr_zero(open)];
+    for (open &= open - 1; open != 0; open &= open - 1) {
+      Slot& slot = slots_[std::countr_zero(open)];
+      if (slot.helpers < least->helpers) least = &slot;
+    }
+    return *least;
   }
 
-  // Workers wake each other as a tree, so the caller pays for one wake-up however many it needs.
-  void WakeOthers(const PoolJob& job) {
-    const int64_t spare_tasks = job.tasks - job.next - 1;
-    for (int64_t i = 0; i < std::min<int64_t>(spare_tasks, 2); ++i) job_posted_.notify_one();
+  void Help(Slot& slot) {
+    ++slot.helpers;
+    if (IsOpen(slot)) {
+      PoolJob& job = *slot.job;
+      // Workers wake each other as a tree, so the caller pays for one wake-up however many it
+      // needs.
+      if (sleepers_ > 0) Wake(std::min<int64_t>(job.tasks - job.next - 1, 2));
+      job.TakeTasks();
+      Close(slot);
+    }
+    if (--slot.helpers == 0 && slot.caller_sleeps) {
+      PassMutex();
+      slot.helpers_left.notify_one();
+    }
   }
 
-  std::mutex mutex_;
-  std::condition_variable job_posted_;
-  std::vector<PoolJob*> open_jobs_;
+  // False if the pool is stopping.
+  bool SleepUntilPosted(uint64_t seen) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    job_posted_.wait(lock, [&] { return stopping_ || jobs_posted_ != seen; });
+    --sleepers_;
+    return !stopping_;
+  }
+
+  void Wake(int64_t workers) {
+    if (workers <= 0 || sleepers_ == 0) return;
+    PassMutex();
+    for (int64_t i = 0; i < workers; ++i) job_posted_.notify_one();
+  }
+
+  // After this, a thread that has found a reason to sleep is asleep, and will not miss a signal.
+  void PassMutex() { const std::lock_guard lock(mutex_); }
+
+  std::array<Slot, 64> slots_;
+  std::atomic<uint64_t> open_slots_ = 0;  // a bit for each whose job may have tasks left
   std::atomic<uint64_t> jobs_posted_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  alignas(internal::kCacheLine) std::mutex mutex_;
+  std::condition_variable job_posted_;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <latch>
 #include <thread>
 #include <vector>
 
@@ -31,6 +33,45 @@ TEST(ThreadPoolTest, ServesManyCallersAtOnce) {
     caller = std::jthread([&] {
       for (int tasks = 0; tasks < 200; ++tasks) ASSERT_TRUE(RunsEachTaskOnce(pool, tasks));
     });
+  }
+}
+
+// The pool posts only 64 jobs at a time.
+TEST(ThreadPoolTest, ServesMoreCallersThanItCanPost) {
+  constexpr int kCallers = 70;
+  ThreadPool pool(2);
+  std::latch all_inside(kCallers);
+  std::vector<std::jthread> callers(kCallers);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([&] {
+      std::atomic<int64_t> sum = 0;
+      pool.Run(100, [&](int64_t task) {
+        if (task == 0) all_inside.count_down();
+        all_inside.wait();
+        sum += task;
+      });
+      EXPECT_EQ(sum, 4950);
+    });
+  }
+}
+
+// No task ends until each thread has one, and the workers' outlast the time that a caller spins.
+TEST(ThreadPoolTest, WakesAllItsWorkersAndWaitsForThem) {
+  constexpr int kThreads = 6;
+  ThreadPool pool(kThreads);
+  const std::thread::id caller = std::this_thread::get_id();
+  for (int round = 0; round < 100; ++round) {
+    std::this_thread::sleep_for(std::chrono::microseconds(3 * round));
+    std::latch all_inside(kThreads);
+    std::atomic<int> done = 0;
+    pool.Run(kThreads, [&](int64_t) {
+      all_inside.arrive_and_wait();
+      if (std::this_thread::get_id() != caller) {
+        std::this_thread::sleep_for(std::chrono::microseconds(3 * round));
+      }
+      ++done;
+    });
+    ASSERT_EQ(done, kThreads);
   }
 }
 
