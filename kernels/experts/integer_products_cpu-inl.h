@@ -33,6 +33,16 @@ HWY_INLINE Floats SumOfEach(const std::array<Floats, kCount>& vectors) {
   }
 }
 
+// Stores the sum of the lanes of each vector from `kFirst` on, in whole vectors.
+template <size_t kFirst = 0, size_t kCount>
+HWY_INLINE void StoreSums(const std::array<Floats, kCount>& vectors, float* to) {
+  std::array<Floats, std::min<size_t>(kLanes, kCount - kFirst)> some;
+#pragma GCC unroll 16
+  for (size_t i = 0; i < some.size(); ++i) some[i] = vectors[kFirst + i];
+  hn::Store(SumOfEach(some), kFloats, to + kFirst);
+  if constexpr (kFirst + kLanes < kCount) StoreSums<kFirst + kLanes>(vectors, to);
+}
+
 // A step has a run for each lane.
 constexpr int kStepInputs = kRunInputs * kLanes;
 
@@ -154,7 +164,7 @@ class IntegerProducts {
                                     const float* tokens, int64_t token_pitch, float* to,
                                     int64_t sum_pitch) {
     std::array<Floats, size_t{kTokens} * kOutputs> sums;
-#pragma GCC unroll 16
+#pragma GCC unroll 32
     for (Floats& sum : sums) sum = hn::Zero(kFloats);
     const auto add_step = [&](int64_t run, auto load) HWY_ATTR {
       const auto* terms = reinterpret_cast<const Term*>(tokens) + run / kLanes * kTerms;
@@ -171,6 +181,8 @@ class IntegerProducts {
           step.zero_points = BitsOf(load(rows[r].zero_points + run, 0, 1));
         }
         Unpack(Unzip(load(codes, 0, 2), load(codes, kLanes, 2)), step.codes);
+        // The compiler would keep so many tokens for the next row, and spill the sums instead.
+        if constexpr (kTokens > 4) asm volatile("" : "+r"(terms));
 #pragma GCC unroll 8
         for (int i = 0; i < kTokens * kTerms; ++i) {
           const auto* own = reinterpret_cast<const float*>(terms) + i / kTerms * token_pitch;
@@ -191,9 +203,9 @@ class IntegerProducts {
         return hn::MaskedLoad(hn::FirstN(kFloats, left), kFloats, words + first);
       });
     }
-    HWY_ALIGN float totals[kLanes];
-    hn::Store(SumOfEach(sums), kFloats, totals);
-#pragma GCC unroll 4
+    HWY_ALIGN float totals[RoundUp(kTokens * kOutputs, kLanes)];
+    StoreSums(sums, totals);
+#pragma GCC unroll 8
     for (int64_t t = 0; t < kTokens; ++t) {
       std::memcpy(to + t * sum_pitch, totals + t * kOutputs, kOutputs * sizeof(float));
     }

@@ -55,6 +55,16 @@ HWY_INLINE void WidenBytes(const void* bytes, int64_t first, int count, float* t
   hn::Store(widen(last), kFloats, to + i);
 }
 
+// The scales and zero points of some rows, which are numbered among those of all experts.
+HWY_INLINE void PrefetchGroups(const Matrices& matrices, int64_t first_row, int rows) {
+  const int64_t groups = matrices.inputs / matrices.group;
+  const int64_t size = SizeOf(matrices.scale_dtype);
+  Prefetch(matrices.scales, first_row * groups * size, rows * groups * size);
+  if (matrices.zero_points != nullptr) {
+    Prefetch(matrices.zero_points, first_row * groups, rows * groups);
+  }
+}
+
 template <class Format>
 class RunScales {
  public:
@@ -73,12 +83,9 @@ class RunScales {
     float* scales = room_.data();
     float* zero_points = scales + pitch_;
     float* of_groups = zero_points + pitch_;
-    const int64_t size = SizeOf(matrices_.scale_dtype);
-    Prefetch(matrices_.scales, first * size + kBytesAhead, count * size);
     Format::WidenScales(matrices_, first, count, group_runs_ == 1 ? scales : of_groups);
     if (group_runs_ > 1) GiveToRuns(of_groups, count, scales);
     if constexpr (Format::kZeroPoints) {
-      Prefetch(matrices_.zero_points, first + kBytesAhead, count);
       WidenBytes(matrices_.zero_points, first, count, of_groups,
                  [](const uint8_t* bytes) HWY_ATTR { return FromBits(WordsOfBytes(bytes)); });
       GiveToRuns(of_groups, count, zero_points);
@@ -92,8 +99,6 @@ class RunScales {
   }
 
  private:
-  static constexpr int kBytesAhead = 2 << 10;
-
   HWY_INLINE void GiveToRuns(const float* of_groups, int groups, float* to) const {
     if (kLanes % group_runs_ == 0) {
       const auto picks = hn::SetTableIndices(kFloats, group_of_lane_);

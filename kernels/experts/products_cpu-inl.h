@@ -24,11 +24,13 @@ constexpr int kBlockTokens = 4;
 constexpr int kOutputsForOneToken = kMostBlockOutputs;
 
 struct Products {
+  static constexpr int kNoNext = -1;
+
   const Matrices& matrices;
   int expert;
   int first_output;
   int outputs;
-  int later_outputs;  // that follow these, and that the same thread will take
+  int next_output;  // where the same thread will go on
   // Rows as the Multiplier's `prepare` leaves them.
   const float* tokens;
   int64_t token_pitch;
@@ -99,21 +101,32 @@ constexpr auto BlockOf() {
   }
 }
 
+// A block of 4-bit rows is too short to cover the memory's latency, as measured on an EPYC.
+inline int NibbleRowsAhead(const Matrices& matrices) {
+  constexpr int kLeastBytesAhead = 8 << 10;
+  return RoundUp(CeilDiv(kLeastBytesAhead, matrices.inputs / 2), kMostBlockOutputs);
+}
+
+// Asks for the 4-bit rows that come before the first that MultiplyBlocks prefetches.
+inline void PrefetchFirstRows(const Matrices& matrices, int expert, int output) {
+  const int64_t row = int64_t{expert} * matrices.outputs + output;
+  const int rows = std::min(NibbleRowsAhead(matrices), matrices.outputs - output);
+  const int64_t row_bytes = matrices.inputs / 2;
+  PrefetchGroups(matrices, row, rows);
+  Prefetch(matrices.values, row * row_bytes, rows * row_bytes);
+}
+
 // For matrices [E, out, in]. A block's weights come from memory for the first tokens, while the
 // next block's are prefetched, and from the cache for the others.
 template <class Format, int kOutputs, int... kTokens>
 void MultiplyBlocks(const Products& job) {
   static constexpr std::array kBlocks = {BlockOf<Format, kOutputs, kTokens>()...};
+  constexpr int kMostTokens = sizeof...(kTokens);
   const Matrices& matrices = job.matrices;
   const int64_t row_bytes = int64_t{matrices.inputs} * Format::kBits / 8;
   const auto* values = static_cast<const std::byte*>(matrices.values) +
                        int64_t{job.expert} * matrices.outputs * row_bytes;
-  // A block of 4-bit rows is too short to cover the memory's latency, as measured on an EPYC.
-  constexpr int64_t kLeastBytesAhead = 8 << 10;
-  constexpr bool kShortRows = Format::kBits == 4;
-  const int64_t rows_ahead =
-      kShortRows ? RoundUp(CeilDiv(kLeastBytesAhead, row_bytes), kOutputs) : kOutputs;
-  const int own_outputs = job.outputs + (kShortRows ? job.later_outputs : 0);
+  const int rows_ahead = Format::kBits == 4 ? NibbleRowsAhead(matrices) : kOutputs;
   const typename Format::Scales scales{matrices};
   for (int done = 0; done < job.outputs; done += kOutputs) {
     const int first = job.first_output + done;
@@ -124,9 +137,16 @@ void MultiplyBlocks(const Products& job) {
       rows[r].values = values + (first + r) * row_bytes;
       if (r >= count) rows[r] = rows[0];
     }
-    const int64_t ahead = done + rows_ahead + kOutputs <= own_outputs ? rows_ahead * row_bytes : 0;
-    for (int token = 0; token < job.token_count; token += kBlockTokens) {
-      kBlocks[std::min(kBlockTokens, job.token_count - token) - 1](
+    int coming = first + rows_ahead;
+    if (const int beyond = done + rows_ahead - job.outputs; beyond >= 0) {
+      coming = job.next_output == Products::kNoNext ? first : job.next_output + beyond;
+    }
+    if constexpr (Format::kBits == 4) {
+      PrefetchGroups(matrices, int64_t{job.expert} * matrices.outputs + coming, kOutputs);
+    }
+    for (int token = 0; token < job.token_count; token += kMostTokens) {
+      const int64_t ahead = token == 0 ? (coming - first) * row_bytes : 0;
+      kBlocks[std::min(kMostTokens, job.token_count - token) - 1](
           rows, matrices.inputs, ahead, job.tokens + token * job.token_pitch, job.token_pitch,
           job.sums + token * job.sum_pitch + done, job.sum_pitch);
     }
@@ -182,6 +202,8 @@ struct Multiplier {
   void (*multiply)(const Products&);
   // Optional. Rearranges an F32 token, which has zeros up to a multiple of kTokenPadding.
   void (*prepare)(float* token, int width) = nullptr;
+  // Optional. Lets the first weights arrive while the tokens are prepared.
+  void (*start)(const Matrices& matrices, int expert, int output) = nullptr;
 };
 
 inline void UnzipToken(float* token, int width) {
@@ -202,7 +224,7 @@ Multiplier FloatMultiplier(bool transposed) {
 }
 
 template <class Format>
-constexpr Multiplier kIntegerMultiplier{MultiplyRows<Format>, Format::Prepare};
+constexpr Multiplier kIntegerMultiplier{MultiplyRows<Format>, Format::Prepare, PrefetchFirstRows};
 
 template <class Format>
 Multiplier NibbleMultiplier([[maybe_unused]] const Operand& source) {
@@ -210,7 +232,15 @@ Multiplier NibbleMultiplier([[maybe_unused]] const Operand& source) {
   if (source.dtype != DType::kBF16) return kIntegerMultiplier<IntegerProducts<Format, 2>>;
 #if HWY_TARGET == HWY_AVX3
   if (__builtin_cpu_supports("avx512vnni")) {
-    return kIntegerMultiplier<IntegerProducts<Format, 1, true>>;
+    using Kernel = IntegerProducts<Format, 1, true>;
+    Multiplier multiplier = kIntegerMultiplier<Kernel>;
+    // Six tokens at once unpack the codes less often, and load the tokens more often. That is a
+    // tenth faster on Emerald Rapids, and a tenth slower on Zen 5, which has twice the vector
+    // units.
+    if (__builtin_cpu_is("intel")) {
+      multiplier.multiply = MultiplyBlocks<Kernel, kBlockOutputs, 1, 2, 3, 4, 5, 6>;
+    }
+    return multiplier;
   }
 #endif
   return kIntegerMultiplier<IntegerProducts<Format, 1>>;

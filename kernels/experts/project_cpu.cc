@@ -1,12 +1,10 @@
-// Each expert's rows are cut into groups that fit the cache, and each group's columns into pieces.
-// Threads take runs of pieces, so that with few rows each weight is read once, by one thread.
+// A thread's share of a projection: some columns for a group of one expert's rows.
 #include <algorithm>
-#include <vector>
 
-#include "moed/kernels/core/cpu/nodes.h"
-#include "moed/kernels/core/cpu/parallel.h"
 #include "moed/kernels/core/cpu/targets.h"
 #include "moed/kernels/experts/amx/products.h"
+#include "moed/kernels/experts/input_order.h"
+#include "moed/kernels/experts/project_shares.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moed/kernels/experts/project_cpu.cc"
@@ -75,14 +73,19 @@ void StoreColumns(const ProjectStage& stage, const RowGroup& group, const Column
   StoreColumnsAs<DType::kF32>(stage, group, sums);
 }
 
-bool UsesAmx([[maybe_unused]] const ProjectStage& stage) {
+// Groups of at least this many rows take AMX.
+int LeastAmxRows([[maybe_unused]] const ProjectStage& stage) {
 #if HWY_TARGET == HWY_AVX3
-  // AMX needs MXFP4 decoded first, which takes longer than a few tokens' integer products.
-  const bool integers =
-      stage.matrices.dtype == DType::kU8 && stage.source.dtype == DType::kBF16 && !stage.large;
-  return !integers && amx::HasFormat(stage.matrices) && amx::Usable();
+  if (!amx::Serves(stage) || !amx::Usable()) return kNoAmx;
+  const WeightFormat format = stage.matrices.format();
+  if (format == WeightFormat::kFloats || format == WeightFormat::kFp8) return 1;
+  if (stage.source.dtype != DType::kBF16) return 1;
+  // AMX needs 4-bit weights decoded first, which takes as long as this many tokens' integer
+  // products on Emerald Rapids. The two round differently, so only a large call may choose.
+  constexpr int kRowsWorthDecoding = 7;
+  return stage.large ? kRowsWorthDecoding : kNoAmx;
 #else
-  return false;
+  return kNoAmx;
 #endif
 }
 
@@ -102,7 +105,7 @@ class GroupInputs {
         const int64_t row = stage.SourceRow(group.first_row + i);
         Widen(source.dtype, source.values, row * source.width, source.width,
               ordered ? unordered : token);
-        if (ordered) Reorder(stage.matrices, group.expert, half, unordered, token);
+        if (ordered) PutInOrder(stage.matrices, group.expert, half, unordered, NAN, token);
         std::fill(token + source.width, token + padded_, 0.0F);
         if (multiplier.prepare != nullptr) multiplier.prepare(token, source.width);
       }
@@ -114,28 +117,6 @@ class GroupInputs {
   int64_t pitch() const { return padded_ + kCacheLine / int64_t{sizeof(float)}; }
 
  private:
-  static int64_t OrderOffset(const Matrices& matrices, int expert, int half) {
-    return (int64_t{expert} * matrices.halves + half) * matrices.inputs;
-  }
-
-  static bool HalvesDiffer(const Matrices& matrices, int expert) {
-    if (matrices.order == nullptr || matrices.halves == 1) return false;
-    const int32_t* up = matrices.order + OrderOffset(matrices, expert, 1);
-    return !std::equal(up - matrices.inputs, up, up);
-  }
-
-  static void Reorder(const Matrices& matrices, int expert, int half, const float* from,
-                      float* to) {
-    const int64_t first = OrderOffset(matrices, expert, half);
-    const int32_t* order = matrices.order + first;
-    const auto inputs = static_cast<uint32_t>(matrices.inputs);
-    for (uint32_t i = 0; i < inputs; ++i) {
-      const auto input = static_cast<uint32_t>(order[i]);
-      if (input >= inputs) Report(matrices.status, Fault::kBadOrder, first + i);
-      to[i] = input < inputs ? from[input] : NAN;
-    }
-  }
-
   int padded_;
   int64_t up_offset_;
   Scratch<float> tokens_;
@@ -143,22 +124,28 @@ class GroupInputs {
 
 void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin, int end) {
 #if HWY_TARGET == HWY_AVX3
-  if (UsesAmx(stage)) {
+  if (group.rows >= LeastAmxRows(stage)) {
     return amx::ProjectColumns(stage, group, begin, end,
                                [&](const ColumnSums& sums) { StoreColumns(stage, group, sums); });
   }
 #endif
   const Multiplier multiplier = MultiplierOf(stage);
+  if (multiplier.start != nullptr) {
+    multiplier.start(stage.matrices, group.expert, stage.OutputOf(begin, 0));
+  }
   const GroupInputs inputs(stage, group, multiplier);
   const Scratch<float> sums(group.rows * ColumnSums::kPitch);
   for (int first = begin; first < end; first += ColumnSums::kMostColumns) {
     const int count = std::min(ColumnSums::kMostColumns, end - first);
     for (int half = 0; half < stage.matrices.halves; ++half) {
+      const bool last_half = half + 1 == stage.matrices.halves;
+      const int next_column = last_half ? first + count : first;
+      const int next_output = stage.OutputOf(next_column, last_half ? 0 : 1);
       multiplier.multiply({.matrices = stage.matrices,
                            .expert = group.expert,
                            .first_output = stage.OutputOf(first, half),
                            .outputs = count * OutputsPerColumn(stage),
-                           .later_outputs = (end - first - count) * OutputsPerColumn(stage),
+                           .next_output = next_column < end ? next_output : Products::kNoNext,
                            .tokens = inputs.Of(half),
                            .token_pitch = inputs.pitch(),
                            .token_count = group.rows,
@@ -175,82 +162,15 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace moed::internal {
-namespace {
-
-std::vector<RowGroup> GroupLoneRows(const ProjectStage& stage) {
-  std::vector<RowGroup> groups;
-  for (int slot = 0; slot < stage.rows; ++slot) {
-    stage.StoreLoneRow(slot);
-    if (const int expert = stage.LoneExpert(slot); expert >= 0) groups.push_back({expert, slot, 1});
-  }
-  std::ranges::sort(groups, {}, &RowGroup::expert);
-  return groups;
-}
-
-std::vector<RowGroup> GroupRows(const ProjectStage& stage, bool amx) {
-  // The tokens fill half of a common L2 cache as F32, or of the larger one that comes with AMX.
-  const int width = stage.source.width;
-  const int token_bytes = width * (stage.source.dtype == DType::kBF16 ? 2 : 4);
-  const int most = amx ? std::clamp((1 << 20) / token_bytes / 32 * 32, 32, 256)
-                       : std::clamp((128 << 10) / width, 8, 64);
-  std::vector<RowGroup> groups;
-  for (int expert = 0; expert < stage.matrices.experts; ++expert) {
-    int row = stage.FirstRow(expert);
-    const int end = stage.FirstRow(expert + 1);
-    for (auto left = static_cast<int>(CeilDiv<int64_t>(end - row, most)); left > 0; --left) {
-      groups.push_back({expert, row, (end - row) / left});
-      row += groups.back().rows;
-    }
-  }
-  return groups;
-}
-
-// Where the pieces of each node's experts end. SpreadOverNodes puts their weights on that node.
-std::vector<int64_t> NodeEnds(const std::vector<RowGroup>& groups, int experts, int pieces) {
-  const Nodes& nodes = Nodes::Usable();
-  std::vector<int64_t> ends;
-  for (int node = 1; nodes.count() > 1 && node <= nodes.count(); ++node) {
-    const auto end =
-        std::ranges::lower_bound(groups, nodes.FirstOf(node, experts), {}, &RowGroup::expert);
-    ends.push_back((end - groups.begin()) * pieces);
-  }
-  return ends;
-}
-
-}  // namespace
 
 HWY_EXPORT(ProjectColumns);
-HWY_EXPORT(UsesAmx);
+HWY_EXPORT(LeastAmxRows);
 
 void RunOnCpu(const ProjectStage& stage, ThreadPool* threads) {
-  const bool amx = HWY_DYNAMIC_DISPATCH(UsesAmx)(stage);
-  const std::vector<RowGroup> groups =
-      stage.lone.ids ? GroupLoneRows(stage) : GroupRows(stage, amx);
-  if (groups.empty()) return;
-  const auto count = static_cast<int>(groups.size());
-  const int width = stage.width();
-  // A transposed matrix is read along its outputs, so narrow pieces would be short reads.
-  const int least_columns = stage.matrices.transposed ? 128
-                            : amx                     ? 2 * amx::BlockColumns(stage)
-                                                      : 16;
-  const int piece_columns =
-      RoundUp(CeilDiv(width, std::min(INT32_MAX / count, width)), least_columns);
-  const int pieces = CeilDiv(width, piece_columns);
-  const int64_t rows = stage.lone.ids ? count : stage.FirstRow(stage.matrices.experts);
-  const int64_t weights = int64_t{stage.matrices.inputs} * stage.matrices.outputs / pieces;
-  const int64_t cost = weights * (2 + rows / count / (amx ? 32 : 2));
-  const auto project = [&](int begin, int end) {
-    while (begin < end) {
-      const int first = begin % pieces;
-      const int taken = std::min(end - begin, pieces - first);
-      HWY_DYNAMIC_DISPATCH(ProjectColumns)
-      (stage, groups[begin / pieces], first * piece_columns,
-       std::min((first + taken) * piece_columns, width));
-      begin += taken;
-    }
-  };
-  ParallelFor(threads, count * pieces, cost, project,
-              NodeEnds(groups, stage.matrices.experts, pieces));
+  ShareProjection(stage, HWY_DYNAMIC_DISPATCH(LeastAmxRows)(stage), threads,
+                  [&](const RowGroup& group, int begin, int end) {
+                    HWY_DYNAMIC_DISPATCH(ProjectColumns)(stage, group, begin, end);
+                  });
 }
 
 }  // namespace moed::internal

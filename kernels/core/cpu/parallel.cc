@@ -13,8 +13,6 @@ namespace {
 
 constexpr int64_t kMinSharedCost = 512 << 10;
 constexpr int64_t kMinTaskCost = 128 << 10;
-// An op can be interrupted only between tasks, so none is much longer than 100 ms.
-constexpr int64_t kMaxTaskCost = 1 << 30;
 constexpr int64_t kTasksPerThread = 16;  // enough to even out threads that start late or run slowly
 
 // A host program may flush denormals (torch.set_flush_denormal, -ffast-math) on some threads only.

@@ -8,6 +8,9 @@
 
 namespace moed::internal {
 
+// An op can be interrupted only between tasks, so none is much longer than 100 ms.
+constexpr int64_t kMaxTaskCost = 1 << 30;
+
 // How many tasks work of this cost is worth: 1 unless it outlasts the waking of a thread. A cost
 // is the number of bytes that a copy would read and write in the same time.
 int64_t TasksFor(const ThreadPool* threads, int64_t cost);

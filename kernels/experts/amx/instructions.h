@@ -14,7 +14,8 @@
 #include <cstdint>
 
 // The vector instructions that every CPU with AMX has.
-#define MOED_AMX_TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512vbmi,avx512bf16")))
+#define MOED_AMX_TARGET \
+  __attribute__((target("avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,avx512bf16")))
 #define MOED_AMX_INLINE MOED_AMX_TARGET __attribute__((always_inline)) inline
 
 namespace moed::internal::amx {

@@ -11,16 +11,15 @@ namespace moed::internal::amx {
 // Whether the CPU has AMX, and Linux lets this process use it.
 bool Usable();
 
-inline bool HasFormat(const Matrices& matrices) {
-  const WeightFormat format = matrices.format();
-  return format == WeightFormat::kFp8 || format == WeightFormat::kMxfp4 ||
+// INT4's weights are rounded to BF16, which is too coarse for tokens that have more bits.
+inline bool Serves(const ProjectStage& stage) {
+  const Matrices& matrices = stage.matrices;
+  if (matrices.format() == WeightFormat::kInt4) return stage.source.dtype == DType::kBF16;
+  return matrices.format() != WeightFormat::kFloats ||
          (matrices.dtype == DType::kBF16 && !matrices.transposed);
 }
 
-// The columns of the stage's target that are multiplied together: 32 outputs' worth.
-inline int BlockColumns(const ProjectStage& stage) { return stage.gated() ? 16 : 32; }
-
-// Multiplies a group's rows for the columns from `begin`, a multiple of BlockColumns, to `end`.
+// Multiplies a group's rows for the columns from `begin`, a multiple of 16, to `end`.
 // It gives the sums to `store`, some columns at a time.
 void ProjectColumns(const ProjectStage& stage, const RowGroup& group, int begin, int end,
                     absl::FunctionRef<void(const ColumnSums&)> store);
