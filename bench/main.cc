@@ -123,7 +123,6 @@ void Main(std::span<char*> arguments) {
       for (const int tokens : kTokenCounts) {
         for (const Workload& workload : Workloads()) {
           if (model.hidden % workload.hidden_multiple != 0) continue;
-          if (workload.cpu_only && rig->context().device != DeviceKind::kCpu) continue;
           runner.Register({&model, skewed, tokens}, workload);
         }
       }

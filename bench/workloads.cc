@@ -20,6 +20,13 @@ Timing TimeRouteLosses(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                                batch.inputs);
 }
 
+Timing TimeLossGradient(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  RouteGradient::Inputs inputs{.logits = batch.inputs.logits};
+  inputs.total_counts = {batch.routed.counts.data, DType::kI32, {1, spec.model->experts}};
+  inputs.grad_balance_loss = inputs.grad_z_loss = {batch.expert_scales.data, DType::kF32, {1}};
+  return stopwatch.Time<RouteGradient>(batch, {spec.model->router, LossOptions()}, inputs);
+}
+
 Timing TimePlan(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
   return stopwatch.Time<Plan>(batch, {Layout(spec)}, {.ids = batch.routed.ids});
 }
@@ -127,10 +134,13 @@ Timing TimeBlocks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                                   {.x = Rows(spec, spec.tokens)});
 }
 
+// As Blackwell's GEMMs take them, which for NVFP4 is under a scale for the tensor.
+template <Format kFormat>
 Timing TimeSwizzledBlocks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
+  Quantize::Inputs inputs{.x = Rows(spec, spec.tokens)};
+  if (kFormat == Format::kNvfp4) inputs.scales = {batch.expert_scales.data, DType::kF32, {1}};
   return stopwatch.Time<Quantize>(
-      batch, {{.format = Format::kMxfp8, .scale_layout = ScaleLayout::kSwizzled}},
-      {.x = Rows(spec, spec.tokens)});
+      batch, {{.format = kFormat, .scale_layout = ScaleLayout::kSwizzled}}, inputs);
 }
 
 // NVFP4 has a scale for each expert, so each of a token's rows is encoded anew.
@@ -164,8 +174,6 @@ Timing TimeSortChunks(Stopwatch& stopwatch, Batch& batch, const Case& spec) {
                                      .order = batch.Upload(order.data(), DType::kI32, {experts})});
 }
 
-constexpr bool kCpuOnly = true;
-
 constexpr std::array kWorkloads = {
     Workload{"route", TimeRoute},
     Workload{"plan", TimePlan},
@@ -184,17 +192,19 @@ constexpr std::array kWorkloads = {
     Workload{"silu_quantize", TimeSiluQuantize},
     Workload{"silu_quantize_masked", TimeMaskedSiluQuantize},
     Workload{"sort_chunks", TimeSortChunks},
-    Workload{"route_losses", TimeRouteLosses, 1, kCpuOnly},
-    Workload{"mxfp8", TimeBlocks<Format::kMxfp8>, 32, kCpuOnly},
-    Workload{"mxfp4", TimeBlocks<Format::kMxfp4>, 32, kCpuOnly},
-    Workload{"nvfp4", TimeBlocks<Format::kNvfp4>, 16, kCpuOnly},
-    Workload{"mxfp8_swizzled", TimeSwizzledBlocks, 32, kCpuOnly},
-    Workload{"nvfp4_hadamard16", TimeBlocks<Format::kNvfp4, 16>, 16, kCpuOnly},
-    Workload{"mxfp8_hadamard128", TimeBlocks<Format::kMxfp8, 128>, 128, kCpuOnly},
-    Workload{"swiglu_oai_mxfp8", TimeActivatedBlocks<Activation::kSwigluOai, true>, 1, kCpuOnly},
-    Workload{"gelu_mxfp8", TimeActivatedBlocks<Activation::kGelu, false>, 1, kCpuOnly},
-    Workload{"dispatch_mxfp8", TimeBlockDispatch<Format::kMxfp8>, 32, kCpuOnly},
-    Workload{"dispatch_nvfp4", TimeBlockDispatch<Format::kNvfp4>, 16, kCpuOnly},
+    Workload{"route_losses", TimeRouteLosses},
+    Workload{"loss_gradient", TimeLossGradient},
+    Workload{"mxfp8", TimeBlocks<Format::kMxfp8>, 32},
+    Workload{"mxfp4", TimeBlocks<Format::kMxfp4>, 32},
+    Workload{"nvfp4", TimeBlocks<Format::kNvfp4>, 16},
+    Workload{"mxfp8_swizzled", TimeSwizzledBlocks<Format::kMxfp8>, 32},
+    Workload{"nvfp4_swizzled", TimeSwizzledBlocks<Format::kNvfp4>, 16},
+    Workload{"nvfp4_hadamard16", TimeBlocks<Format::kNvfp4, 16>, 16},
+    Workload{"mxfp8_hadamard128", TimeBlocks<Format::kMxfp8, 128>, 128},
+    Workload{"swiglu_oai_mxfp8", TimeActivatedBlocks<Activation::kSwigluOai, true>},
+    Workload{"gelu_mxfp8", TimeActivatedBlocks<Activation::kGelu, false>},
+    Workload{"dispatch_mxfp8", TimeBlockDispatch<Format::kMxfp8>, 32},
+    Workload{"dispatch_nvfp4", TimeBlockDispatch<Format::kNvfp4>, 16},
 };
 
 }  // namespace

@@ -10,7 +10,6 @@ struct Workload {
   const char* name;
   Timing (*time)(Stopwatch& stopwatch, Batch& batch, const Case& spec);
   int hidden_multiple = 1;  // the models that it can run on
-  bool cpu_only = false;
 };
 
 std::span<const Workload> Workloads();

@@ -62,16 +62,6 @@ class Launcher {
 #endif
   }
 
-  // For a stage that has no CUDA version. `what` is as in RequireCpu.
-  template <class Stage>
-  void LaunchOnCpu(const char* what, const Stage& stage) {
-    RequireCpu(what);
-    ++stages_;
-    if (context_ == nullptr) return;
-    status_.Update(CheckDevice(context_->device));
-    if (status_.ok()) RunOnCpu(stage, context_->threads);
-  }
-
   StatusWord* status_word() const { return context_ == nullptr ? nullptr : context_->status; }
   size_t used() const { return used_; }
   int stages() const { return stages_; }

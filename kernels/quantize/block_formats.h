@@ -57,17 +57,26 @@ MOED_HOST_DEVICE BlockScale CeiledScale(float magnitude, Format format) {
   return {code, BitCast<float>(factor)};
 }
 
-// `outer` is the tensor's or the expert's scale. A block's scale is a normal E4M3 number.
-MOED_HOST_DEVICE BlockScale Nvfp4Scale(float magnitude, float outer) {
+// The scale of an NVFP4 block, which is a normal E4M3 number.
+struct Nvfp4Divisor {
+  uint32_t code;
+  float value;
+};
+MOED_HOST_DEVICE Nvfp4Divisor NearestNvfp4Divisor(float scale) {
   constexpr int32_t kLeast = 0x3C800000;    // 2^-6
   constexpr int32_t kLargest = 0x43E00000;  // 448
-  const auto wanted = BitCast<int32_t>(magnitude / 6 / outer);
+  const auto wanted = BitCast<int32_t>(scale);
   const int32_t held = wanted < kLeast ? kLeast : wanted > kLargest ? kLargest : wanted;
   const int32_t rounded = (held + 0x7FFFF + (held >> 20 & 1)) & 0x7FF00000;
-  const auto factor = BitCast<uint32_t>(1 / outer / BitCast<float>(rounded));
+  return {static_cast<uint32_t>((rounded - kLeast) >> 20) + 8, BitCast<float>(rounded)};
+}
+
+// `outer` is the tensor's or the expert's scale.
+MOED_HOST_DEVICE BlockScale Nvfp4Scale(float magnitude, float outer) {
+  const Nvfp4Divisor divisor = NearestNvfp4Divisor(magnitude / 6 / outer);
+  const auto factor = BitCast<uint32_t>(1 / outer / divisor.value);
   const uint32_t all_if_nan = BitCast<int32_t>(magnitude) > 0x7F800000 ? ~0U : 0;
-  const uint32_t code = ((rounded - kLeast) >> 20) + 8;
-  return {code | (all_if_nan & 0x7F), BitCast<float>(factor | (all_if_nan & kPlainNan))};
+  return {divisor.code | (all_if_nan & 0x7F), BitCast<float>(factor | (all_if_nan & kPlainNan))};
 }
 
 // The bits of value * factor where that is NaN, whatever the device would make of it.

@@ -77,7 +77,7 @@ class BlockQuantizer {
         factors_(rows_.groups),
         scales_(rows_.groups),
         codes_(destination.row_bytes()) {
-    std::fill_n(scales_.data(), stage.ScaleColumns(), 0);
+    std::fill_n(scales_.data(), stage.scales.columns, 0);
     factors_[rows_.groups] = 0;  // for the half of a last step that lies past the row
     targets_.reserve(rows_.map.slots_per_token);
   }
@@ -108,7 +108,7 @@ class BlockQuantizer {
       if (outer == 0) {
         for (const Target target : alike) {
           destination_.ClearValues(target.row);
-          stage_.WriteScales(target.row, nullptr);
+          stage_.scales.Write(target.row, nullptr);
         }
         continue;
       }
@@ -123,7 +123,7 @@ class BlockQuantizer {
           writer_.Write(target.row, codes_.data(), begin / kPerByte, end / kPerByte);
         }
       }
-      for (const Target target : alike) stage_.WriteScales(target.row, scales_.data());
+      for (const Target target : alike) stage_.scales.Write(target.row, scales_.data());
     }
   }
 
@@ -162,7 +162,7 @@ class BlockQuantizer {
   }
 
   const BlockQuantizeStage& stage_;
-  const GeneralQuantizeStage& rows_;
+  const QuantizeStage& rows_;
   const Destination& destination_;
   RowWriter writer_;
   Scratch<float> values_;

@@ -5,6 +5,7 @@
 
 #include <cfloat>
 
+#include "moed/kernels/core/activation.h"
 #include "moed/kernels/quantize/quantization_options.h"
 
 namespace moed::internal {
@@ -72,21 +73,39 @@ static __device__ __noinline__ float DivideSlowly(float value, float scale) {
 }
 
 // IEEE division refines a reciprocal and then corrects one product. With a shared divisor only the
-// second step is per value. It is exact while nothing can overflow, and a quotient small enough to
-// lose bits narrows to zero anyway. The correction is subtracted so that -0 keeps its sign.
+// second step is per value. It is exact while nothing can overflow or lose bits to a denormal.
+class SharedDivisor {
+ public:
+  static constexpr float kSafe = 0x1p60F;  // for dividends, divisors and their inverses
+
+  __device__ __forceinline__ explicit SharedDivisor(float divisor)
+      : SharedDivisor(divisor, Refined(divisor, QuickInverse(divisor))) {}
+  __device__ __forceinline__ SharedDivisor(float divisor, float inverse)
+      : divisor_(divisor), inverse_(inverse) {}
+
+  // The correction is subtracted so that -0 keeps its sign.
+  __device__ __forceinline__ float Quotient(float dividend) const {
+    const float estimate = __fmul_rn(dividend, inverse_);
+    return fmaf(fmaf(estimate, divisor_, -dividend), -inverse_, estimate);
+  }
+
+ private:
+  static __device__ __forceinline__ float Refined(float divisor, float inverse) {
+    return fmaf(inverse, fmaf(-divisor, inverse, 1), inverse);
+  }
+
+  float divisor_;
+  float inverse_;
+};
+
+// A quotient small enough to lose bits narrows to zero anyway.
 __device__ __forceinline__ uint4 Encode(const LaneValues& values, float magnitude, float scale,
                                         Format format) {
-  constexpr float kSafe = 0x1p60F;
   LaneValues quotients;
-  if (fmaxf(magnitude, scale) <= kSafe && scale >= 1 / kSafe) {
-    float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
-    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
+  if (fmaxf(magnitude, scale) <= SharedDivisor::kSafe && scale >= 1 / SharedDivisor::kSafe) {
+    const SharedDivisor divisor(scale);
 #pragma unroll
-    for (int i = 0; i < kLaneValues; ++i) {
-      const float estimate = __fmul_rn(values[i], inverse);
-      quotients[i] = fmaf(fmaf(estimate, scale, -values[i]), -inverse, estimate);
-    }
+    for (int i = 0; i < kLaneValues; ++i) quotients[i] = divisor.Quotient(values[i]);
   } else {
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) quotients[i] = DivideSlowly(values[i], scale);

@@ -1,5 +1,5 @@
-// Two lanes of 16 values hold one block of 32, so four of the five butterfly steps stay within a
-// lane and only the last crosses to its neighbour.
+// A lane holds 16 values of a block of `size`, so the first four butterfly steps stay within it,
+// and each further one crosses to another lane.
 #pragma once
 
 #include "moed/kernels/core/cuda/values.cuh"
@@ -9,7 +9,7 @@ namespace moed::internal {
 
 // Each result is rounded to Rounding.
 template <class Rounding>
-__device__ __forceinline__ void HadamardOfFloats(LaneValues& values) {
+__device__ __forceinline__ void HadamardOfFloats(LaneValues& values, int size) {
 #pragma unroll
   for (int stride = 1; stride < kLaneValues; stride *= 2) {
 #pragma unroll
@@ -20,16 +20,19 @@ __device__ __forceinline__ void HadamardOfFloats(LaneValues& values) {
       values[i] = RoundTo<Rounding>(sum);
     }
   }
-  const float sign = Lane() % 2 == 0 ? 1 : -1;
+#pragma unroll 1
+  for (int lanes = 1; lanes * kLaneValues < size; lanes *= 2) {
+    const float sign = (Lane() & lanes) == 0 ? 1 : -1;
 #pragma unroll
-  for (float& value : values) {
-    value = RoundTo<Rounding>(fmaf(sign, value, __shfl_xor_sync(kAllLanes, value, 1)));
+    for (float& value : values) {
+      value = RoundTo<Rounding>(fmaf(sign, value, __shfl_xor_sync(kAllLanes, value, lanes)));
+    }
   }
 }
 
 // The same on 16-bit values, two to an instruction, whose own rounding is the one wanted.
 template <class T>
-__device__ __forceinline__ void HadamardOfPairs(uint4 (&vectors)[2]) {
+__device__ __forceinline__ void HadamardOfPairs(uint4 (&vectors)[2], int size) {
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   constexpr uint32_t kOne = std::is_same_v<T, __half> ? 0x3C00 : 0x3F80;
   constexpr uint32_t kMinusOne = kOne | 0x8000;
@@ -49,9 +52,12 @@ __device__ __forceinline__ void HadamardOfPairs(uint4 (&vectors)[2]) {
       pairs[i] = sum;
     }
   }
-  const auto sign = BitCast<Pair>((Lane() % 2 == 0 ? kOne : kMinusOne) * 0x10001U);
+#pragma unroll 1
+  for (int lanes = 1; lanes * kLaneValues < size; lanes *= 2) {
+    const auto sign = BitCast<Pair>(((Lane() & lanes) == 0 ? kOne : kMinusOne) * 0x10001U);
 #pragma unroll
-  for (Pair& pair : pairs) pair = __hfma2(sign, pair, __shfl_xor_sync(kAllLanes, pair, 1));
+    for (Pair& pair : pairs) pair = __hfma2(sign, pair, __shfl_xor_sync(kAllLanes, pair, lanes));
+  }
   memcpy(vectors, pairs, sizeof(pairs));
 }
 

@@ -16,7 +16,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
 
-constexpr int kBlockVectors = kHadamardSize / kLanes;
+constexpr int kPassValues = 32;
+constexpr int kBlockVectors = kPassValues / kLanes;
 constexpr int kBlockPairs = kBlockVectors / 2;
 // Blocks that go through the passes together, to hide the latency of each: half the registers.
 constexpr int kBlocksAtOnce = kLanes == 16 ? 8 : std::max(kLanes / 4, 1);
@@ -70,11 +71,11 @@ HWY_INLINE void RotateBlocks(const void* from, int64_t first, int size, float* t
     Butterfly<Rounding>(LoadPair<kType>(from, first + 2 * i * kLanes), i % kBlockPairs,
                         blocks[i / kBlockPairs]);
   }
-  for (int stride = 2; stride < std::min(size, kHadamardSize); stride *= 2) {
+  for (int stride = 2; stride < std::min(size, kPassValues); stride *= 2) {
     HWY_UNROLL(8)
     for (Block& block : blocks) Pass<Rounding>(block);
   }
-  if (size < kHadamardSize) {
+  if (size < kPassValues) {
     HWY_UNROLL(8)
     for (Block& block : blocks) PassWithoutSums(block);
   }
@@ -97,14 +98,13 @@ HWY_INLINE void WidePass(int stride, int count, float* values) {
 // Reads and writes `count` values rounded up to 32, in blocks of `size`.
 template <DType kType, class Rounding>
 HWY_NOINLINE void RotateWith(const void* from, int count, int size, float* to) {
-  constexpr int kStep = kBlocksAtOnce * kHadamardSize;
+  constexpr int kStep = kBlocksAtOnce * kPassValues;
   int i = 0;
   for (; i + kStep <= count; i += kStep) {
     RotateBlocks<kType, Rounding, kBlocksAtOnce>(from, i, size, to);
   }
-  for (; i < count; i += kHadamardSize) RotateBlocks<kType, Rounding, 1>(from, i, size, to);
-  for (int stride = kHadamardSize; stride < size; stride *= 2)
-    WidePass<Rounding>(stride, count, to);
+  for (; i < count; i += kPassValues) RotateBlocks<kType, Rounding, 1>(from, i, size, to);
+  for (int stride = kPassValues; stride < size; stride *= 2) WidePass<Rounding>(stride, count, to);
 }
 
 template <DType kRounding>
@@ -120,7 +120,7 @@ inline void Rotate(DType rounding, float* values, int count, int size) {
 // Widen and Rotate at once, rounding to kType. Does nothing and is false where that could differ.
 template <DType kType>
 bool TryRotateQuickly(const void* from, int count, int size, float* to) {
-  if (count % kHadamardSize != 0) return false;  // it would read past the values
+  if (count % kPassValues != 0) return false;  // it would read past the values
   if constexpr (kType == DType::kF32) {
     RotateWith<kType, ExactRounding<kType>>(from, count, size, to);
   } else {

@@ -2,53 +2,11 @@
 // shuffles, encodes once, and stores the bytes to each of the token's rows; only per-expert scales
 // make it encode for each row. A whole-row scale gives the row one block. Any other group has its
 // magnitude measured by an earlier pass of the same kernel.
-//
-// A source is a token. Where no two of its rows are alike it may be a slot instead: always when
-// rows are weighed, and for per-expert scales in a batch too small to fill the GPU.
 #pragma once
 
-#include "moed/kernels/quantize/load.cuh"
-#include "moed/kernels/rows/row_map.cuh"
+#include "moed/kernels/quantize/pass.cuh"
 
 namespace moed::internal {
-
-enum class GroupScope : uint8_t {
-  kGiven,      // no scale is computed
-  kLanes,      // a group is a few lanes
-  kBlock,      // a group is the block's row
-  kMeasuring,  // this pass only fills stage.magnitudes
-  kMeasured,
-};
-
-struct Pass {
-  QuantizeStage stage;
-  GroupScope scope;
-  bool staged;  // rows are not aligned, and go through shared memory
-  int slots;    // of a source
-  Divisor sources_per_token;
-};
-
-// Which part of the work a warp has.
-struct Item {
-  __device__ __forceinline__ Item(const Pass& pass, uint32_t source, uint32_t segment)
-      : source(source),
-        segment(segment),
-        token(pass.sources_per_token.Quotient(source)),
-        first(segment * kWarpValues),
-        column(first + Lane() * kLaneValues) {}
-
-  template <class T>
-  __device__ __forceinline__ const T* Run(const QuantizeStage& stage) const {
-    const int halves = stage.options.activation == Activation::kNone ? 1 : 2;
-    return static_cast<const T*>(stage.x) + int64_t{token} * (halves * stage.width) + first;
-  }
-
-  uint32_t source;
-  uint32_t segment;
-  uint32_t token;
-  int first;   // the warp's first column
-  int column;  // the lane's
-};
 
 __device__ __forceinline__ float BlockMagnitude(float magnitude) {
   __shared__ uint32_t by_warp[kWarpSize];
@@ -128,35 +86,6 @@ __device__ __forceinline__ void StoreMeasuredScales(const QuantizeStage& stage, 
   }
 }
 
-__device__ __forceinline__ void StoreBytes(const QuantizeStage& stage, const Item& item,
-                                           int64_t row, uint4 bytes, void* staging) {
-  uint8_t* run = stage.y + row * stage.width + item.first;
-  if (staging == nullptr) {
-    if (item.column < stage.width) __stcs(reinterpret_cast<uint4*>(run) + Lane(), bytes);
-    return;
-  }
-  __syncwarp();
-  static_cast<uint4*>(staging)[Lane()] = bytes;
-  __syncwarp();
-  CopyRun<1>(run, static_cast<uint8_t*>(staging), min(stage.width - item.first, kWarpValues));
-}
-
-template <class T>
-__device__ __forceinline__ void Transform(const QuantizeStage& stage, const Item& item,
-                                          RawValues<T>& raw, const T* run, T* staging,
-                                          LaneValues& values) {
-  const bool activates = stage.options.activation != Activation::kNone;
-  RawValues<T> up;
-  if (activates) up.Load(run + stage.width, stage.width - item.first, staging);
-  if (stage.map.weigh_input) {
-    const float weight = stage.map.weights[item.source];
-    raw.Weigh(weight);
-    if (activates) up.Weigh(weight);
-  }
-  activates ? ActivateAndRotate(raw, up, stage.options, values)
-            : Rotate(raw, stage.options, values);
-}
-
 // A lane's group, where the lanes work out the scale themselves.
 struct Group {
   __device__ __forceinline__ Group(const Pass& pass, const Item& item) {
@@ -190,27 +119,21 @@ struct Group {
 
 template <class T, Fan kFan>
 __device__ __forceinline__ void QuantizeItem(const Pass& pass, const Item& item, const T* run) {
-  extern __shared__ uint4 shared[];
   const QuantizeStage& stage = pass.stage;
   const RowMap& map = stage.map;
   const bool given = pass.scope == GroupScope::kGiven;
   const bool measured = pass.scope == GroupScope::kMeasured;
-  T* staging = reinterpret_cast<T*>(shared) + Warp() * kWarpValues;
-  if (!pass.staged) staging = nullptr;
-  const auto batch_at = [&](int done) {
-    return SlotBatch<kFan>(map, item.source * pass.slots + done, pass.slots - done,
-                           item.segment == 0 && map.row_weights != nullptr);
-  };
+  T* staging = StagingOf<T>(pass);
   const auto given_scale = [&](const SlotBatch<kFan>& batch) {
     return given && batch.row >= 0 ? stage.GivenScale(batch.slot) : 0;
   };
 
-  RawValues<T> raw;
-  raw.Load(run, stage.width - item.first, staging, kFan == Fan::kOne ? Read::kPlain : Read::kOnce);
-  SlotBatch<kFan> batch = batch_at(0);
+  LaneSource<T> source;
+  source.Load(stage, run, stage.width - item.first, staging, ReadFor(kFan));
+  SlotBatch<kFan> batch = item.Slots<kFan>(pass, 0);
   float scale = given_scale(batch);
   LaneValues values;
-  Transform(stage, item, raw, run, staging, values);
+  source.Transform(stage, item.source, values);
   if (pass.scope == GroupScope::kMeasuring) return Measure(stage, item, values);
 
   const float magnitude = Magnitude(values);
@@ -235,14 +158,14 @@ __device__ __forceinline__ void QuantizeItem(const Pass& pass, const Item& item,
         bytes = own == 0 ? uint4{} : Encode(values, magnitude, own, stage.options.format);
         encoded_with = own;
       }
-      if (stage.y != nullptr) StoreBytes(stage, item, row, bytes, staging);
+      if (stage.y != nullptr) StoreCodes(stage, item, row, bytes, staging);
       if (stores_scales && measured) StoreMeasuredScales(stage, item, row, pitch);
     });
     if (stores_scales && !measured)
       group.StoreScales(stage, batch, pass.slots - done + kWarpSize, pitch, scale);
     if (item.segment == 0) batch.StoreRowWeights(map);
     if (kFan != Fan::kMany || done >= pass.slots) return;
-    batch = batch_at(done);
+    batch = item.Slots<kFan>(pass, done);
     if (given) scale = given_scale(batch);
   }
 }

@@ -75,32 +75,12 @@ absl::Status CheckCounts(const QuantizationOptions& options, const Quantize::Inp
   return CheckTiles(options, "an expert's share of x's rows", rows / experts);
 }
 
-Recipe RecipeOf(const QuantizationOptions& options, const Tensor& scales, int width) {
-  Scaling scaling = options.scaling;
+QuantizationOptions StageOptions(QuantizationOptions options, const Tensor& scales, int width) {
+  options.group_size = GroupSizeOf(options, width);
   if (options.format == Format::kNvfp4 && scales) {
-    scaling = ScalesByExpert(options, scales) ? Scaling::kPerExpert : Scaling::kStatic;
+    options.scaling = ScalesByExpert(options, scales) ? Scaling::kPerExpert : Scaling::kStatic;
   }
-  return {.format = options.format,
-          .hadamard = options.hadamard,
-          .hadamard_in_f32 = options.hadamard_in_f32,
-          .scaling = scaling,
-          .group_size = GroupSizeOf(options, width),
-          .min_magnitude = options.min_magnitude,
-          .power_of_two = options.power_of_two,
-          .scale_layout = options.scale_layout,
-          .activation = options.activation,
-          .rows_per_expert = options.rows_per_expert};
-}
-
-// The option that a QuantizeStage cannot take, or null.
-const char* CpuOnlyOption(const QuantizationOptions& options) {
-  if (options.hadamard != 0 && options.hadamard != kHadamardSize) {
-    return "quantization.hadamard other than 32";
-  }
-  if (options.activation > Activation::kSiluMul)
-    return "quantization.activation other than silu_mul";
-  if (options.interleaved) return "quantization.interleaved";
-  return options.limit > 0 ? "quantization.limit" : nullptr;
+  return options;
 }
 
 }  // namespace
@@ -124,7 +104,7 @@ void EnqueueQuantized(const QuantizationOptions& options, const Tensor& x, const
                       Launcher& launcher) {
   const int width = QuantizedWidth(options, x);
   QuantizeStage stage{.map = map,
-                      .options = RecipeOf(options, scales, width),
+                      .options = StageOptions(options, scales, width),
                       .x = x.data,
                       .dtype = x.dtype,
                       .width = width,
@@ -133,19 +113,16 @@ void EnqueueQuantized(const QuantizationOptions& options, const Tensor& x, const
                       .num_given_scales = static_cast<int>(scales.shape[0]),
                       .experts = experts,
                       .y = outputs.y.as<uint8_t>()};
-  const auto general = [&] {
-    return GeneralQuantizeStage{stage, options.interleaved, options.limit, options.alpha};
-  };
   if (IsBlockFormat(options.format)) {
-    launcher.LaunchOnCpu("quantization.format mxfp8, mxfp4 or nvfp4",
-                         BlockQuantizeStage{general(), outputs.scales.as<uint8_t>()});
+    const bool swizzled = options.scale_layout == ScaleLayout::kSwizzled;
+    launcher.Launch(
+        BlockQuantizeStage{stage, {outputs.scales.as<uint8_t>(), stage.groups, swizzled}});
     return;
   }
   stage.map.scales = outputs.scales.as<uint32_t>();
   stage.map.scale_words = ScaleWordsOf(options, stage.groups);
   stage.map.transposed = IsTransposed(options.scale_layout);
   stage.map.rows_per_expert = stage.options.rows_per_expert;
-  if (const char* option = CpuOnlyOption(options)) return launcher.LaunchOnCpu(option, general());
   if (stage.NeedsMagnitudes()) {
     stage.magnitudes = launcher.Scratch<uint32_t>(stage.Sources() * stage.groups);
   }

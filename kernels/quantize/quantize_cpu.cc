@@ -24,8 +24,8 @@ constexpr int kSpanValues = 2048;
 
 // How many values are worked on at once: whole groups and whole Hadamard blocks, or the row when
 // each slot scales it anew.
-int SpanOf(const GeneralQuantizeStage& stage) {
-  const Recipe& options = stage.options;
+int SpanOf(const QuantizeStage& stage) {
+  const QuantizationOptions& options = stage.options;
   if (options.scaling == Scaling::kPerExpert && stage.map.slots_per_token > 1) return stage.width;
   const int64_t group_size = ComputesScales(options.scaling) ? options.group_size : 1;
   const int64_t unit = std::lcm(group_size, std::max(options.hadamard, 1));
@@ -34,7 +34,7 @@ int SpanOf(const GeneralQuantizeStage& stage) {
 
 class Quantizer {
  public:
-  Quantizer(const GeneralQuantizeStage& stage, const Destination& destination)
+  Quantizer(const QuantizeStage& stage, const Destination& destination)
       : stage_(stage),
         destination_(destination),
         writer_(stage.y, stage.width, destination.filled_rows()),
@@ -71,7 +71,7 @@ class Quantizer {
   };
 
   void WithOwnScales(const Source& source, Targets targets) const {
-    const Recipe options = stage_.options;
+    const QuantizationOptions options = stage_.options;
     float* scales = scales_.data();
     for (int first = 0; first < stage_.width; first += span_) {
       const int count = std::min(span_, stage_.width - first);
@@ -143,7 +143,7 @@ class Quantizer {
     }
   }
 
-  const GeneralQuantizeStage& stage_;
+  const QuantizeStage& stage_;
   const Destination& destination_;
   RowWriter writer_;
   int span_;
@@ -154,7 +154,7 @@ class Quantizer {
   std::vector<Target> targets_;
 };
 
-void QuantizeTokens(const GeneralQuantizeStage& stage, const Destination& destination, int begin,
+void QuantizeTokens(const QuantizeStage& stage, const Destination& destination, int begin,
                     int end) {
   Quantizer quantizer(stage, destination);
   for (int token = begin; token < end; ++token) quantizer.Quantize(token);
@@ -186,10 +186,6 @@ HWY_EXPORT(QuantizeTokens);
 HWY_EXPORT(QuantizeBlocks);
 
 void RunOnCpu(const QuantizeStage& stage, ThreadPool* threads) {
-  RunOnCpu(GeneralQuantizeStage{stage}, threads);
-}
-
-void RunOnCpu(const GeneralQuantizeStage& stage, ThreadPool* threads) {
   const Destination destination(stage.map, stage.y, stage.width);
   destination.Fill(threads, stage.width * int64_t{sizeof(float)}, [&](int begin, int end) {
     HWY_DYNAMIC_DISPATCH(QuantizeTokens)(stage, destination, begin, end);
@@ -197,14 +193,14 @@ void RunOnCpu(const GeneralQuantizeStage& stage, ThreadPool* threads) {
 }
 
 void RunOnCpu(const BlockQuantizeStage& stage, ThreadPool* threads) {
-  const GeneralQuantizeStage& rows = stage.rows;
+  const QuantizeStage& rows = stage.rows;
   const RowMap& map = rows.map;
   const int written = map.ZeroesPadding() ? map.WrittenRows() : 0;
   for (int row = 0; row < written; ++row) {
-    if (map.IsPadding(row)) stage.WriteScales(row, nullptr);
+    if (map.IsPadding(row)) stage.scales.Write(row, nullptr);
   }
-  for (int64_t row = map.rows; stage.swizzled() && row % kSwizzledRows != 0; ++row) {
-    stage.WriteScales(row, nullptr);
+  for (int64_t row = map.rows; stage.scales.swizzled && row % kSwizzledRows != 0; ++row) {
+    stage.scales.Write(row, nullptr);
   }
   const Destination destination(map, rows.y, rows.width / ValuesPerByte(rows.options.format));
   destination.Fill(threads, rows.width * int64_t{sizeof(float)}, [&](int begin, int end) {

@@ -7,25 +7,8 @@
 
 namespace moed::internal {
 
-constexpr int kHadamardSize = 32;  // the one size that the CUDA kernel has
 constexpr int kLeastHadamard = 16;
 constexpr int kMostHadamard = 512;
-
-// The part of QuantizationOptions that both devices take, with the group's size and the scaling
-// worked out.
-struct Recipe {
-  Format format = Format::kFp8E4M3;
-  int hadamard = 0;
-  bool hadamard_in_f32 = false;
-  Scaling scaling =
-      Scaling::kPerGroup;  // for kNvfp4, where its given scale comes from, if anywhere
-  int group_size = 0;      // the row's width for kPerRow
-  float min_magnitude = 0;
-  bool power_of_two = false;
-  ScaleLayout scale_layout = ScaleLayout::kRowMajor;
-  Activation activation = Activation::kNone;
-  int rows_per_expert = 0;
-};
 
 MOED_HOST_DEVICE constexpr float LargestValue(Format format) {
   if (format == Format::kInt8) return 127;
@@ -37,7 +20,7 @@ MOED_HOST_DEVICE constexpr bool ComputesScales(Scaling scaling) {
 }
 
 // The scale of a group whose largest finite magnitude is `magnitude`.
-MOED_HOST_DEVICE float ScaleFor(float magnitude, const Recipe& options) {
+MOED_HOST_DEVICE float ScaleFor(float magnitude, const QuantizationOptions& options) {
   const float floored = magnitude > options.min_magnitude ? magnitude : options.min_magnitude;
   const float scale = floored / LargestValue(options.format);
   if (!options.power_of_two) return scale;
@@ -45,11 +28,11 @@ MOED_HOST_DEVICE float ScaleFor(float magnitude, const Recipe& options) {
 }
 
 // Weighs (if the map says so), activates, rotates and quantizes each token into each of its rows.
-// Any NaN is stored as 0x7F in FP8. Quantize itself uses a map without slot_rows. The activation
-// is none or kSiluMul, and the Hadamard size 0 or kHadamardSize.
+// Any NaN is stored as 0x7F in FP8. Quantize itself uses a map without slot_rows.
 struct QuantizeStage {
   RowMap map;
-  Recipe options;
+  // `group_size` is the one in effect. For kNvfp4, `scaling` says where its given scale comes from.
+  QuantizationOptions options;
   const void* x = nullptr;
   DType dtype = DType::kNone;
   int width = 0;   // the values in a row of y; x is twice as wide with a gated activation
@@ -91,20 +74,12 @@ struct QuantizeStage {
 void RunOnCpu(const QuantizeStage& stage, ThreadPool* threads);
 void RunOnCuda(const QuantizeStage& stage, CudaQueue& queue);
 
-// The same with any Hadamard size and any activation.
-struct GeneralQuantizeStage : QuantizeStage {
-  bool interleaved = false;
-  float limit = 0;
-  float alpha = 0;
-};
-void RunOnCpu(const GeneralQuantizeStage& stage, ThreadPool* threads);
-
 // A stage's activation, in the form that the expert layer's code takes.
 struct ActivationOf {
-  MOED_HOST_DEVICE explicit ActivationOf(const GeneralQuantizeStage& stage)
-      : activation(static_cast<ExpertActivation>(static_cast<int>(stage.options.activation) - 1)),
-        limit(stage.limit),
-        alpha(stage.alpha) {}
+  MOED_HOST_DEVICE explicit ActivationOf(const QuantizationOptions& options)
+      : activation(static_cast<ExpertActivation>(static_cast<int>(options.activation) - 1)),
+        limit(options.limit),
+        alpha(options.alpha) {}
 
   ExpertActivation activation;
   float limit;
@@ -115,40 +90,52 @@ static_assert(NamesOf(Activation{}).size() == NamesOf(ExpertActivation{}).size()
 constexpr int kSwizzledRows = 128;
 constexpr int kSwizzledColumns = 4;
 
-// The same for a block format, whose scales are bytes. The map has no scales.
-struct BlockQuantizeStage {
-  GeneralQuantizeStage rows;
-  uint8_t* scales = nullptr;
+// A block format's scales, a byte for each of a row's `blocks`.
+struct BlockScales {
+  BlockScales(uint8_t* data, int blocks, bool swizzled)
+      : data(data),
+        blocks(blocks),
+        columns(swizzled ? RoundUp(blocks, kSwizzledColumns) : blocks),
+        tile_bytes((swizzled ? kSwizzledRows : 1) * kSwizzledColumns),
+        swizzled(swizzled) {}
 
-  MOED_HOST_DEVICE bool swizzled() const {
-    return rows.options.scale_layout == ScaleLayout::kSwizzled;
+  // A scale lies at the sum of these two.
+  MOED_HOST_DEVICE uint64_t RowOffset(uint32_t row) const {
+    const uint32_t within = swizzled ? row % kSwizzledRows : 0;
+    return uint64_t{row - within} * columns + (within % 32 * 16 + within / 32 * kSwizzledColumns);
   }
-  MOED_HOST_DEVICE int ScaleColumns() const {
-    return swizzled() ? RoundUp(rows.groups, kSwizzledColumns) : rows.groups;
-  }
-  MOED_HOST_DEVICE int64_t ScaleAt(int64_t row, int block) const {
-    if (!swizzled()) return row * rows.groups + block;
-    const int64_t within = row % kSwizzledRows;
-    const int column = block % kSwizzledColumns;
-    const int64_t tile = (row - within) * ScaleColumns() + int64_t{block - column} * kSwizzledRows;
-    return tile + within % 32 * 16 + within / 32 * kSwizzledColumns + column;
+  MOED_HOST_DEVICE uint32_t BlockOffset(uint32_t block) const {
+    return block / kSwizzledColumns * tile_bytes + block % kSwizzledColumns;
   }
 
-  // Stores a row's ScaleColumns() scales, or zeros for null.
-  void WriteScales(int64_t row, const uint8_t* codes) const {
-    if (scales == nullptr) return;
-    uint8_t* to = scales + ScaleAt(row, 0);
-    if (!swizzled()) {
-      codes == nullptr ? memset(to, 0, rows.groups) : memcpy(to, codes, rows.groups);
+  // Stores a row's `columns` scales, or zeros for null.
+  void Write(uint32_t row, const uint8_t* codes) const {
+    if (data == nullptr) return;
+    uint8_t* to = data + RowOffset(row);
+    if (!swizzled) {
+      codes == nullptr ? memset(to, 0, blocks) : memcpy(to, codes, blocks);
       return;
     }
-    for (int64_t block = 0, blocks = rows.groups; block < blocks; block += kSwizzledColumns) {
+    for (int64_t block = 0, end = blocks; block < end; block += kSwizzledColumns) {
       uint32_t word = 0;
       if (codes != nullptr) memcpy(&word, codes + block, sizeof(word));
       memcpy(to + block * kSwizzledRows, &word, sizeof(word));
     }
   }
+
+  uint8_t* data;
+  uint32_t blocks;
+  uint32_t columns;
+  uint32_t tile_bytes;  // from four blocks of a row to its next four
+  bool swizzled;
+};
+
+// A QuantizeStage for a block format. The map has no scales.
+struct BlockQuantizeStage {
+  QuantizeStage rows;
+  BlockScales scales;
 };
 void RunOnCpu(const BlockQuantizeStage& stage, ThreadPool* threads);
+void RunOnCuda(const BlockQuantizeStage& stage, CudaQueue& queue);
 
 }  // namespace moed::internal

@@ -18,7 +18,7 @@ static_assert(kPieceValues % kMostHadamard == 0);
 class Source {
  public:
   // With weigh_input they are those of `slot`.
-  Source(const GeneralQuantizeStage& stage, int64_t token, int slot)
+  Source(const QuantizeStage& stage, int64_t token, int slot)
       : stage_(stage),
         unchanged_(stage.options.activation == Activation::kNone && !stage.map.weigh_input),
         halves_(IsGated(stage.options.activation) ? 2 : 1),
@@ -57,7 +57,7 @@ class Source {
         MOED_FOR_FLOAT_TYPE(rounding, TryRotateQuickly, At(first), count, hadamard, values)) {
       return;
     }
-    if (stage_.interleaved) {
+    if (stage_.options.interleaved) {
       LoadAndActivatePairs(first, count, values);
     } else {
       Load(first, count, values);
@@ -73,7 +73,7 @@ class Source {
 
   // Without a gate, `values` are those of u.
   HWY_NOINLINE void Activate(int first, int count, float* values) const {
-    const ActivationOf activation(stage_);
+    const ActivationOf activation(stage_.options);
     HWY_ALIGN float second_half[kPieceValues];
     if (halves_ == 2) Load(stage_.width + first, count, second_half);
     const float* ups = halves_ == 2 ? second_half : values;
@@ -84,7 +84,7 @@ class Source {
   }
 
   HWY_NOINLINE void LoadAndActivatePairs(int first, int count, float* values) const {
-    const ActivationOf activation(stage_);
+    const ActivationOf activation(stage_.options);
     HWY_ALIGN float pairs[2 * kPieceValues];
     hn::Store(Splat(0), kFloats, pairs + 2 * RoundUp<int64_t>(count, kLanes) - kLanes);
     Load(2 * first, 2 * count, pairs);
@@ -94,7 +94,7 @@ class Source {
     }
   }
 
-  const GeneralQuantizeStage& stage_;
+  const QuantizeStage& stage_;
   bool unchanged_;  // up to the Hadamard transform
   int halves_;
   int64_t first_;

@@ -1,18 +1,16 @@
 #include "moed/kernels/route/losses.h"
 
 #include "moed/kernels/core/check.h"
-#include "moed/kernels/plan/plan_internal.h"
 #include "moed/kernels/route/route_internal.h"
 
 namespace moed::internal {
 namespace {
 
 constexpr int kMaxSequences = 1 << 20;
-constexpr const char* kLosses = "losses";
 
 LossGate LossGateOf(const auto& options, const auto& inputs) {
   return {GateOf(options.router, inputs.logits, {}), options.losses.value_or(LossOptions{}),
-          Indices(inputs.active_tokens), inputs.padding_mask.template as<const uint8_t>()};
+          PaddingOf(inputs)};
 }
 
 bool NeedsCounts(const Route::Inputs& inputs, const Route::Outputs& outputs) {
@@ -23,29 +21,30 @@ bool NeedsCounts(const Route::Inputs& inputs, const Route::Outputs& outputs) {
 Tensor EnqueuePlainChoices(const LossGate& gate, Launcher& launcher) {
   Tensor ids;
   launcher.Require(ids, DType::kI32, {gate.tokens, gate.slots});
-  PaddedSelectStage plain{{gate}, gate.padding_mask};
-  plain.select.router.groups = plain.select.router.top_groups = 1;
-  // The weights are not kept, and this score is the cheapest.
-  plain.select.router.score = Score::kSigmoid;
-  plain.select.active_tokens = gate.active_tokens;
-  plain.select.ids = ids.data;
-  launcher.LaunchOnCpu(kLosses, plain);
+  SelectStage plain{gate};
+  // The weights are not kept. These are the cheapest, and have a common router's CUDA kernel.
+  plain.router = {.top_k = gate.router.top_k,
+                  .groups = 1,
+                  .top_groups = 1,
+                  .renormalize = true,
+                  .soft_cap = gate.router.soft_cap,
+                  .shared_experts = gate.router.shared_experts};
+  plain.padding = gate.padding;
+  plain.ids = ids.data;
+  launcher.Launch(plain);
   return ids;
 }
 
-// Without `counts` there are no slopes.
-LossFactorStage EnqueueFactors(const LossGate& gate, const Tensor& counts, Launcher& launcher) {
-  LossFactorStage stage{gate};
+// Without `counts` there is no balance loss.
+LossFactors FactorsOf(const LossGate& gate, const Tensor& counts, const Launcher& launcher) {
+  LossFactors factors{gate};
   if (IsFloating(counts.dtype)) {
-    stage.real_counts = Floats(counts);
+    factors.real_counts = Floats(counts);
   } else {
-    stage.whole_counts = Indices(counts);
+    factors.whole_counts = Indices(counts);
   }
-  if (counts) stage.slopes = launcher.Scratch<float>(gate.losses.sequences * gate.SlopePitch());
-  stage.token_share = launcher.Scratch<float>(1);
-  stage.status = launcher.status_word();
-  launcher.LaunchOnCpu(kLosses, stage);
-  return stage;
+  factors.status = launcher.status_word();
+  return factors;
 }
 
 }  // namespace
@@ -85,28 +84,24 @@ void EnqueueLosses(const Route::Options& options, const Route::Inputs& inputs,
                            ? outputs.ids
                            : EnqueuePlainChoices(gate, launcher);
     launcher.Require(outputs.balance_counts, DType::kI32, {gate.losses.sequences, gate.experts});
-    launcher.LaunchOnCpu(kLosses, BalanceCountStage{gate, ChoicesOf({.ids = ids}),
-                                                    outputs.balance_counts.as<int32_t>()});
+    launcher.Launch(BalanceCountStage{gate, Indices(ids), outputs.balance_counts.as<int32_t>()});
   }
   if (!outputs.balance_loss && !outputs.z_loss) return;
   Tensor counts;
   if (outputs.balance_loss)
     counts = inputs.total_counts ? inputs.total_counts : outputs.balance_counts;
-  const LossFactorStage factors = EnqueueFactors(gate, counts, launcher);
-  launcher.LaunchOnCpu(
-      kLosses, LossStage{gate, factors.slopes, factors.token_share,
-                         launcher.Scratch<float>(gate.tokens), launcher.Scratch<float>(gate.tokens),
-                         outputs.balance_loss.as<float>(), outputs.z_loss.as<float>()});
+  launcher.Launch(LossStage{FactorsOf(gate, counts, launcher), launcher.Scratch<float>(gate.tokens),
+                            launcher.Scratch<float>(gate.tokens), outputs.balance_loss.as<float>(),
+                            outputs.z_loss.as<float>()});
 }
 
 void EnqueueLossGradient(const RouteGradient::Options& options, const RouteGradient::Inputs& inputs,
                          const Tensor& grad_logits, Launcher& launcher) {
   const LossGate gate = LossGateOf(options, inputs);
-  const LossFactorStage factors = EnqueueFactors(gate, inputs.total_counts, launcher);
-  launcher.LaunchOnCpu(
-      kLosses, LossGradientStage{gate, factors.slopes, factors.token_share,
-                                 Floats(inputs.grad_balance_loss), Floats(inputs.grad_z_loss),
-                                 grad_logits.as<float>(), static_cast<bool>(inputs.grad_weights)});
+  launcher.Launch(LossGradientStage{FactorsOf(gate, inputs.total_counts, launcher),
+                                    Floats(inputs.grad_balance_loss), Floats(inputs.grad_z_loss),
+                                    launcher.Scratch<float>(2), grad_logits.as<float>(),
+                                    static_cast<bool>(inputs.grad_weights)});
 }
 
 }  // namespace moed::internal

@@ -3,11 +3,16 @@
 
 #include <optional>
 
+#include "moed/kernels/core/check.h"
 #include "moed/kernels/route/loss_stages.h"
 #include "moed/kernels/route/route.h"
 #include "moed/kernels/route/route_gradient.h"
 
 namespace moed::internal {
+
+Padding PaddingOf(const auto& inputs) {
+  return {Indices(inputs.active_tokens), inputs.padding_mask.template as<const uint8_t>()};
+}
 
 absl::Status CheckPadding(const Gate& gate, const Tensor& active_tokens,
                           const Tensor& padding_mask);

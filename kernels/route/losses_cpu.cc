@@ -2,6 +2,8 @@
 // losses do not depend on the number of threads.
 #include <algorithm>
 #include <cmath>
+#include <span>
+#include <vector>
 
 #include "moed/kernels/core/cpu/parallel.h"
 #include "moed/kernels/core/cpu/scratch.h"
@@ -20,11 +22,12 @@ namespace {
 // What the losses take from one token. Lanes past the last expert have no probability.
 class TokenTerms {
  public:
-  // `slopes` is null without the balance loss.
-  TokenTerms(const LossGate& gate, const float* slopes, bool with_z)
+  // `slopes` [B, E] are the balance loss's derivatives by the probabilities, followed by zeros so
+  // that they can be read in whole vectors. They are empty without that loss.
+  TokenTerms(const LossGate& gate, std::span<const float> slopes, bool with_z)
       : gate_(gate),
         all_slopes_(slopes),
-        normalizes_(slopes != nullptr && gate.NormalizesScores()),
+        normalizes_(!slopes.empty() && gate.NormalizesScores()),
         with_softmax_(with_z || !normalizes_),
         given_(gate.experts),
         logits_(gate.experts),
@@ -43,8 +46,8 @@ class TokenTerms {
       const SoftmaxDivisor divisor = Softmax(logits_.data(), experts, softmax_.data());
       log_sum_ = divisor.largest_logit + std::log(divisor.sum);
     }
-    if (all_slopes_ == nullptr) return;
-    slopes_ = all_slopes_ + gate_.SequenceOf(token) * gate_.SlopePitch();
+    if (all_slopes_.empty()) return;
+    slopes_ = all_slopes_.data() + gate_.SequenceOf(token) * experts;
     if (normalizes_) FindScores();
     CompensatedSum term;
     for (int i = 0; i < experts; i += kLanes) {
@@ -59,7 +62,7 @@ class TokenTerms {
   // The gradient of by_balance * balance_term() + by_z * log_sum()^2 for the logits from `i` on.
   HWY_INLINE Floats Gradient(int i, float by_balance, float by_z) const {
     Floats gradient = Splat(0);
-    if (all_slopes_ != nullptr) {
+    if (!all_slopes_.empty()) {
       const Floats excess = hn::Sub(hn::LoadU(kFloats, slopes_ + i), Splat(balance_term_));
       gradient = hn::Mul(hn::Mul(Probabilities(i), excess), Splat(by_balance));
       if (normalizes_) gradient = hn::Mul(gradient, LogSlopes(i));
@@ -95,7 +98,7 @@ class TokenTerms {
     return normalizes_ ? hn::Mul(At(scores_, i), Splat(inverse_sum_)) : At(softmax_, i);
   }
 
-  // Of the scores' logarithms, as LogSlope in route_gradient_math.h.
+  // Of the scores' logarithms, as LogSlope in score.h.
   HWY_INLINE Floats LogSlopes(int i) const {
     const Floats logits = At(logits_, i);
     if (gate_.router.score == Score::kSigmoid) return Sigmoid(hn::Neg(logits));
@@ -104,7 +107,7 @@ class TokenTerms {
   }
 
   const LossGate& gate_;
-  const float* all_slopes_;
+  std::span<const float> all_slopes_;
   bool normalizes_;
   bool with_softmax_;
   Scratch<float> given_;
@@ -117,25 +120,26 @@ class TokenTerms {
   float balance_term_ = 0;
 };
 
-void FindLossTerms(const LossStage& stage, int begin, int end) {
-  TokenTerms terms(stage, stage.slopes, stage.z_loss != nullptr);
+void FindLossTerms(const LossStage& stage, std::span<const float> slopes, int begin, int end) {
+  TokenTerms terms(stage, slopes, stage.z_loss != nullptr);
   for (int token = begin; token < end; ++token) {
-    const bool counts = !stage.IsPadding(token);
+    const bool counts = !stage.padding.Has(token);
     if (counts) terms.Read(token);
     stage.balance_terms[token] = counts ? terms.balance_term() : 0;
     stage.log_sums[token] = counts ? terms.log_sum() : 0;
   }
 }
 
-void FindLossGradients(const LossGradientStage& stage, int begin, int end) {
+void FindLossGradients(const LossGradientStage& stage, std::span<const float> slopes,
+                       float token_share, int begin, int end) {
   const float by_balance = stage.grad_balance_loss ? stage.grad_balance_loss[0] : 0;
-  const float by_z = stage.grad_z_loss ? stage.grad_z_loss[0] * *stage.token_share : 0;
-  TokenTerms terms(stage, stage.slopes, static_cast<bool>(stage.grad_z_loss));
+  const float by_z = stage.grad_z_loss ? stage.grad_z_loss[0] * token_share : 0;
+  TokenTerms terms(stage, slopes, static_cast<bool>(stage.grad_z_loss));
   const Scratch<float> gradient(stage.experts);
   for (int token = begin; token < end; ++token) {
     float* row = stage.grad_logits + int64_t{token} * stage.columns;
     if (!stage.adds) std::fill_n(row, stage.columns, 0.0F);
-    if (stage.IsPadding(token)) continue;
+    if (stage.padding.Has(token)) continue;
     terms.Read(token);
     for (int i = 0; i < stage.experts; i += kLanes) {
       hn::Store(terms.Gradient(i, by_balance, by_z), kFloats, &gradient[i]);
@@ -154,12 +158,24 @@ namespace {
 
 constexpr int64_t kLossColumnCost = 24;
 
-double CountAt(const LossFactorStage& stage, int64_t at) {
-  const double count =
-      stage.whole_counts ? static_cast<double>(stage.whole_counts[at]) : stage.real_counts[at];
-  if (count >= 0 && std::isfinite(count)) return count;
-  Report(stage.status, Fault::kBadTotal, at);
-  return 0;
+// See TokenTerms. They are empty without counts.
+std::vector<float> SlopesOf(const LossFactors& factors) {
+  constexpr int kMostLanes = 16;
+  if (!factors.HasCounts()) return {};
+  double total = 0;
+  for (int64_t at = 0; at < factors.NumCounts(); ++at) total += factors.Count(at);
+  const double factor = factors.BalanceFactor(total);
+  std::vector<float> slopes(factors.NumCounts() + kMostLanes);
+  for (int64_t at = 0; at < factors.NumCounts(); ++at) {
+    slopes[at] = static_cast<float>(factors.Count(at) * factor);
+  }
+  return slopes;
+}
+
+double TokenShareOf(const LossGate& gate) {
+  int tokens = 0;
+  for (int token = 0; token < gate.tokens; ++token) tokens += gate.padding.Has(token) ? 0 : 1;
+  return TokenShare(tokens);
 }
 
 }  // namespace
@@ -172,36 +188,16 @@ void RunOnCpu(const BalanceCountStage& stage, ThreadPool* /*threads*/) {
   for (int token = 0; token < stage.tokens; ++token) {
     int32_t* counts = stage.counts + stage.SequenceOf(token) * stage.experts;
     for (int k = 0; k < stage.router.top_k; ++k) {
-      const int expert = stage.ids.Expert(token * stage.slots + k, stage.experts);
-      if (expert >= 0) ++counts[expert];
-    }
-  }
-}
-
-void RunOnCpu(const LossFactorStage& stage, ThreadPool* /*threads*/) {
-  int tokens = 0;
-  for (int token = 0; token < stage.tokens; ++token) tokens += stage.IsPadding(token) ? 0 : 1;
-  *stage.token_share = 1 / static_cast<float>(std::max(tokens, 1));
-  if (stage.slopes == nullptr) return;
-  const int64_t sequences = stage.losses.sequences;
-  double total = 0;
-  for (int64_t at = 0; at < sequences * stage.experts; ++at) total += CountAt(stage, at);
-  const auto slots = static_cast<double>(sequences * stage.router.top_k);
-  const double length =
-      stage.whole_counts ? std::max(std::floor(total / slots), 1.0) : total / slots;
-  const double factor = total == 0 ? 0 : stage.experts / (slots * length * length);
-  std::fill_n(stage.slopes, sequences * stage.SlopePitch(), 0.0F);
-  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
-    for (int expert = 0; expert < stage.experts; ++expert) {
-      stage.slopes[sequence * stage.SlopePitch() + expert] =
-          static_cast<float>(CountAt(stage, sequence * stage.experts + expert) * factor);
+      const int64_t expert = stage.ids[int64_t{token} * stage.slots + k];
+      if (expert >= 0 && expert < stage.experts) ++counts[expert];
     }
   }
 }
 
 void RunOnCpu(const LossStage& stage, ThreadPool* threads) {
+  const std::vector<float> slopes = SlopesOf(stage);
   ParallelFor(threads, stage.tokens, stage.experts * kLossColumnCost, [&](int begin, int end) {
-    HWY_DYNAMIC_DISPATCH(FindLossTerms)(stage, begin, end);
+    HWY_DYNAMIC_DISPATCH(FindLossTerms)(stage, slopes, begin, end);
   });
   double balance = 0;
   double squares = 0;
@@ -210,12 +206,14 @@ void RunOnCpu(const LossStage& stage, ThreadPool* threads) {
     squares += double{stage.log_sums[token]} * stage.log_sums[token];
   }
   if (stage.balance_loss != nullptr) *stage.balance_loss = static_cast<float>(balance);
-  if (stage.z_loss != nullptr) *stage.z_loss = static_cast<float>(squares * *stage.token_share);
+  if (stage.z_loss != nullptr) *stage.z_loss = static_cast<float>(squares * TokenShareOf(stage));
 }
 
 void RunOnCpu(const LossGradientStage& stage, ThreadPool* threads) {
+  const std::vector<float> slopes = SlopesOf(stage);
+  const auto token_share = static_cast<float>(TokenShareOf(stage));
   ParallelFor(threads, stage.tokens, 2 * kLossColumnCost * stage.experts, [&](int begin, int end) {
-    HWY_DYNAMIC_DISPATCH(FindLossGradients)(stage, begin, end);
+    HWY_DYNAMIC_DISPATCH(FindLossGradients)(stage, slopes, token_share, begin, end);
   });
 }
 

@@ -153,7 +153,7 @@ void Route::Enqueue(const Options& options, const Inputs& inputs, Outputs output
   internal::SelectStage select{internal::RouteGate(options, inputs)};
   select.bias = internal::Floats(inputs.bias);
   select.forced_ids = internal::Indices(inputs.forced_ids);
-  select.active_tokens = internal::Indices(inputs.active_tokens);
+  select.padding = internal::PaddingOf(inputs);
   select.ids = outputs.ids.as<void>();
   select.wide_ids = outputs.ids.dtype == DType::kI64;
   select.weights = outputs.weights.as<float>();
@@ -162,12 +162,7 @@ void Route::Enqueue(const Options& options, const Inputs& inputs, Outputs output
   select.dense_weights = outputs.dense_weights.as<float>();
   select.mask = outputs.mask.as<uint8_t>();
   select.expert_load = outputs.expert_load.as<int64_t>();
-  if (inputs.padding_mask) {
-    launcher.LaunchOnCpu("padding_mask", internal::PaddedSelectStage{
-                                             select, inputs.padding_mask.as<const uint8_t>()});
-  } else {
-    launcher.Launch(select);
-  }
+  launcher.Launch(select);
 
   if (options.losses) internal::EnqueueLosses(options, inputs, outputs, launcher);
   if (inputs.replicas) internal::EnqueueReplicas(options, inputs, outputs, launcher);

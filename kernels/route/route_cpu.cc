@@ -113,8 +113,7 @@ void ReadForcedIds(const SelectStage& stage, int64_t token, int32_t* ids) {
   }
 }
 
-void SelectTokens(const SelectStage& stage, int64_t active, const uint8_t* padding_mask, int begin,
-                  int end) {
+void SelectTokens(const SelectStage& stage, int begin, int end) {
   const TokenScores scores(stage);
   const Picker picker(stage);
   ChoiceWriter writer(stage);
@@ -123,7 +122,7 @@ void SelectTokens(const SelectStage& stage, int64_t active, const uint8_t* paddi
   std::iota(choices.ids.begin() + stage.router.top_k, choices.ids.begin() + stage.slots,
             stage.experts);
   for (int token = begin; token < end; ++token) {
-    if (token >= active || (padding_mask != nullptr && padding_mask[token] != 0)) {
+    if (stage.padding.Has(token)) {
       writer.WriteInactive(token);
       continue;
     }
@@ -148,17 +147,12 @@ namespace moed::internal {
 HWY_EXPORT(SelectTokens);
 
 void RunOnCpu(const SelectStage& stage, ThreadPool* threads) {
-  RunOnCpu(PaddedSelectStage{stage}, threads);
-}
-
-void RunOnCpu(const PaddedSelectStage& padded, ThreadPool* threads) {
-  const SelectStage& stage = padded.select;
   constexpr int64_t kColumnCost = 16;
   constexpr int64_t kSlotCost = 256;
-  const int64_t active = stage.active_tokens ? stage.active_tokens[0] : stage.tokens;
   ParallelFor(threads, stage.tokens, stage.columns * kColumnCost + stage.slots * kSlotCost,
               [&](int begin, int end) {
-                HWY_DYNAMIC_DISPATCH(SelectTokens)(stage, active, padded.padding_mask, begin, end);
+                HWY_DYNAMIC_DISPATCH(SelectTokens)
+                (stage, begin, end);
               });
 }
 

@@ -24,23 +24,10 @@ struct Logits {
     return EffectiveLogit(gate.logits[first + column], gate.router.soft_cap);
   }
 
-  // From a gradient for the effective logit to one for the given logit.
   MOED_HOST_DEVICE float Chain(int column, float gradient) const {
-    const float logit = gate.logits[first + column];
-    if (!(fabsf(logit) <= FLT_MAX)) return 0;
-    if (gate.router.soft_cap <= 0) return gradient;
-    const float sech = 1 / coshf(logit / gate.router.soft_cap);
-    return gradient * sech * sech;
+    return ThroughSoftCap(gradient, gate.logits[first + column], gate.router.soft_cap);
   }
 };
-
-// The slope of log(score) for kSigmoid and kSqrtSoftplus.
-MOED_HOST_DEVICE float LogSlope(float logit, Score score) {
-  if (score == Score::kSigmoid) return Sigmoid(-logit);
-  if (logit < -20) return 0.5F;
-  const float root = SqrtSoftplus(logit);
-  return Sigmoid(logit) / 2 / root / root;
-}
 
 template <class Team>
 class Token {

@@ -16,11 +16,23 @@ struct Gate {
   FloatArray expert_scales;
 };
 
+// The tokens that get no expert, and count in no load or loss.
+struct Padding {
+  IndexArray active_tokens;
+  const uint8_t* mask = nullptr;
+
+  MOED_HOST_DEVICE bool Has(int token) const {
+    const bool late = active_tokens && token >= active_tokens[0];
+    const bool masked = mask != nullptr && mask[token] != 0;
+    return late || masked;
+  }
+};
+
 // Chooses and weighs each token's experts.
 struct SelectStage : Gate {
   FloatArray bias;
   IndexArray forced_ids;
-  IndexArray active_tokens;
+  Padding padding;
 
   void* ids = nullptr;
   bool wide_ids = false;
@@ -33,13 +45,6 @@ struct SelectStage : Gate {
 };
 void RunOnCpu(const SelectStage& stage, ThreadPool* threads);
 void RunOnCuda(const SelectStage& stage, CudaQueue& queue);
-
-// The same, where any tokens may be padding.
-struct PaddedSelectStage {
-  SelectStage select;
-  const uint8_t* padding_mask = nullptr;
-};
-void RunOnCpu(const PaddedSelectStage& stage, ThreadPool* threads);
 
 // Rewrites logical ids as physical ones, in place. `slot_rows` and `offsets` are a plan of the
 // logical ids without padding, so a choice's place among its expert's is its row less the offset.

@@ -15,6 +15,14 @@ MOED_HOST_DEVICE float EffectiveLogit(float logit, float soft_cap) {
   return logit > FLT_MAX ? FLT_MAX : logit;
 }
 
+// From a gradient for the effective logit to one for the given `logit`.
+MOED_HOST_DEVICE float ThroughSoftCap(float gradient, float logit, float soft_cap) {
+  if (!(fabsf(logit) <= FLT_MAX)) return 0;
+  if (soft_cap <= 0) return gradient;
+  const float sech = 1 / coshf(logit / soft_cap);
+  return gradient * sech * sech;
+}
+
 MOED_HOST_DEVICE float Sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 
 MOED_HOST_DEVICE float SqrtSoftplus(float logit) {
@@ -27,6 +35,14 @@ MOED_HOST_DEVICE float SqrtSoftplus(float logit) {
 MOED_HOST_DEVICE float PointScore(float logit, Score score) {
   if (!(logit >= -FLT_MAX)) return 0;
   return score == Score::kSigmoid ? Sigmoid(logit) : SqrtSoftplus(logit);
+}
+
+// The slope of log(score) for kSigmoid and kSqrtSoftplus.
+MOED_HOST_DEVICE float LogSlope(float logit, Score score) {
+  if (score == Score::kSigmoid) return Sigmoid(-logit);
+  if (logit < -20) return 0.5F;
+  const float root = SqrtSoftplus(logit);
+  return Sigmoid(logit) / 2 / root / root;
 }
 
 // A softmax's numerator, where `largest` is the row's largest logit.

@@ -51,7 +51,7 @@ class MemorySelector {
         if (chosen.ids[i] >= 0) chosen.weights[i] = ScoreOf(Logit(chosen.ids[i]));
       }
     }
-    WeighAndStore<kWarpSize>(stage_, token_, IsActive(stage_, token_), chosen);
+    WeighAndStore<kWarpSize>(stage_, token_, !stage_.padding.Has(token_), chosen);
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "moed/kernels/core/activation.h"
 #include "moed/kernels/core/cuda/launch.cuh"
 #include "moed/kernels/core/cuda/values.cuh"
 #include "moed/kernels/route/top_k.cuh"
@@ -90,25 +91,7 @@ __device__ __forceinline__ void LoadLane(FloatArray array, int64_t first, int co
   }
 }
 
-constexpr float kLog2OfE = 1.44269504F;
-
-__device__ __forceinline__ float QuickExp2(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
-
-__device__ __forceinline__ float QuickInverse(float value) {
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
-  return inverse;
-}
-
-// These two give NaN for NaN.
-__device__ __forceinline__ float QuickSigmoid(float logit) {
-  return QuickInverse(1 + QuickExp2(logit * -kLog2OfE));
-}
-
+// Gives NaN for NaN, as Logistic does.
 __device__ __forceinline__ float QuickSqrtSoftplus(float logit) {
   const bool tiny = logit < -20;
   const float decay = QuickExp2(fabsf(logit) * (tiny ? -kLog2OfE / 2 : -kLog2OfE));
@@ -200,7 +183,7 @@ __device__ __forceinline__ void SelectInRegisters(const SelectStage& stage,
   }
   LoadLane(stage.logits, int64_t{token} * stage.columns + first, count, whole, logits);
   if (stage.bias) LoadLane(stage.bias, first, count, whole, ranks);
-  const bool active = IsActive(stage, token);
+  const bool active = !stage.padding.Has(token);
   if (router.soft_cap > 0) {
 #pragma unroll
     for (float& logit : logits) logit = EffectiveLogit(logit, router.soft_cap);
@@ -217,7 +200,7 @@ __device__ __forceinline__ void SelectInRegisters(const SelectStage& stage,
     for (int i = 0; i < N; ++i) ranks[i] = fminf(fmaxf(logits[i] + 0.0F, -INFINITY), FLT_MAX);
   } else if (router.score == Score::kSigmoid) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) ranks[i] += QuickSigmoid(logits[i]);
+    for (int i = 0; i < N; ++i) ranks[i] += Logistic(logits[i]);
   } else if (router.score == Score::kSoftmax) {
     const float inverse = QuickInverse(softmax.sum);
 #pragma unroll
@@ -255,7 +238,7 @@ __device__ __forceinline__ void SelectInRegisters(const SelectStage& stage,
     score = sum_cancels ? SoftmaxTerm(logit, FromLane(logit, 0))
                         : Divide(SoftmaxTerm(logit, softmax.largest), softmax.sum);
   } else if (router.score == Score::kSigmoid) {
-    score = Divide(1, 1 + expf(-fmaxf(logit, -INFINITY)));
+    score = SigmoidScore(logit);
   } else {
     score = PointScore(logit, Score::kSqrtSoftplus);
   }

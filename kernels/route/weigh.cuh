@@ -17,12 +17,13 @@ __device__ __forceinline__ float Divide(float dividend, float divisor) {
   return quotient;
 }
 
-__device__ __forceinline__ float LogitAt(const Gate& gate, int64_t token, int column) {
-  return EffectiveLogit(gate.logits[token * gate.columns + column], gate.router.soft_cap);
+// PointScore of kSigmoid, without a branch.
+__device__ __forceinline__ float SigmoidScore(float logit) {
+  return Divide(1, 1 + expf(-fmaxf(logit, -INFINITY)));
 }
 
-__device__ __forceinline__ bool IsActive(const SelectStage& stage, int token) {
-  return !stage.active_tokens || token < stage.active_tokens[0];
+__device__ __forceinline__ float LogitAt(const Gate& gate, int64_t token, int column) {
+  return EffectiveLogit(gate.logits[token * gate.columns + column], gate.router.soft_cap);
 }
 
 __device__ __forceinline__ float WarpLargest(float value) {

@@ -137,9 +137,11 @@ __device__ __forceinline__ void ZeroScales(const RowMap& map, int64_t row, int64
   }
 }
 
-// The work of the blocks from grid.item_blocks on.
+// The work of the blocks from grid.item_blocks on. A whole warp calls zero_more(row) for each row
+// of padding, for an output that the map does not know.
+template <class ZeroMore>
 __device__ __forceinline__ void FinishRows(const RowMap& map, const RowGrid& grid, void* y,
-                                           int row_bytes) {
+                                           int row_bytes, ZeroMore zero_more) {
   AwaitPreviousKernel();
   const int64_t warp = (blockIdx.x - grid.item_blocks) * BlockWarps() + Warp();
   if (warp >= grid.row_warps) {
@@ -164,9 +166,15 @@ __device__ __forceinline__ void FinishRows(const RowMap& map, const RowGrid& gri
     const int64_t empty = first + PopLane(lanes);
     if (y != nullptr) ZeroRun(static_cast<uint8_t*>(y) + empty * row_bytes, row_bytes);
     if (map.scales != nullptr) ZeroScales(map, empty, pitch);
+    zero_more(empty);
   }
 
   if (map.verify && mine) map.VerifyRow(row);
+}
+
+__device__ __forceinline__ void FinishRows(const RowMap& map, const RowGrid& grid, void* y,
+                                           int row_bytes) {
+  FinishRows(map, grid, y, row_bytes, [](int64_t /*row*/) {});
 }
 
 // Starts to fetch a source while the previous kernel runs. Later blocks start after it has ended.

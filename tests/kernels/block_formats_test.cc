@@ -1,5 +1,5 @@
-// The block formats, and the activations and Hadamard sizes that have no CUDA kernel. The Python
-// tests compare the formats with torchao.
+// The block formats, with every activation and Hadamard size. The Python tests compare the formats
+// with torchao.
 #include <cmath>
 
 #include "moed/tests/kernels/harness/fixture.h"
@@ -11,18 +11,17 @@ MOED_DEVICE_SUITE(BlockFormatsTest);
 
 constexpr Format kBlockFormats[] = {Format::kMxfp8, Format::kMxfp4, Format::kNvfp4};
 
-TEST_P(BlockFormatsTest, QuantizeMatches) { VerifyCpuOnlyRounds(300, RandomCpuOnlyQuantize); }
+TEST_P(BlockFormatsTest, QuantizeMatches) { VerifyRounds(300, RandomBlockQuantize); }
 
-TEST_P(BlockFormatsTest, PermuteMatches) { VerifyCpuOnlyRounds(120, RandomCpuOnlyPermute); }
+TEST_P(BlockFormatsTest, PermuteMatches) { VerifyRounds(120, RandomBlockPermute); }
 
 TEST_P(BlockFormatsTest, DispatchMatches) {
-  VerifyCpuOnlyRounds(30, [](Random& random) {
+  VerifyRounds(30, [](Random& random) {
     const Model model = Models().back();
     const int tokens = random.Int(0, 40);
     Case<Dispatch> call = ModelDispatch(random, model, tokens, 64);
     call.options.layout = {.align = 128};
-    call.options.quantization =
-        RandomCpuOnlyQuantization(random, tokens, 64, model.experts, call.in);
+    call.options.quantization = RandomBlockQuantization(random, tokens, 64, model.experts, call.in);
     return call;
   });
 }
@@ -32,8 +31,37 @@ TEST_P(BlockFormatsTest, MatchesOnEverySixteenBitValue) {
     HostTensor x(dtype, {64, 1024});
     for (int bits = 0; bits < 65536; ++bits) x.SetBits(bits, bits);
     for (const Format format : kBlockFormats) {
-      EXPECT_TRUE(Ok(VerifyCpuOnly(Case<Quantize>{{{.format = format}}, {{"x", x}}})));
+      EXPECT_TRUE(Matches(Case<Quantize>{{{.format = format}}, {{"x", x}}}));
     }
+  }
+}
+
+// Each block's scale is 1, and its values lie on a tie or a power of two, or a few places beside
+// it.
+TEST_P(BlockFormatsTest, RoundsAtEveryThresholdOfE2m1) {
+  const Values thresholds = {0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 1, 2, 4};
+  HostTensor x(DType::kF32, {70, 32});
+  for (int i = 0; i < x.size(); ++i) {
+    const int row = i / 32;
+    const double threshold = thresholds[row % 10];
+    const double nudge = std::ldexp(row / 10 - 3, std::ilogb(threshold) - 23);
+    x.Set(i,
+          i % 16 == 0 ? 6 : (threshold + nudge * (i % 3 == 0 ? 0.5 : 1)) * (i % 2 == 0 ? 1 : -1));
+  }
+  for (const Format format : {Format::kMxfp4, Format::kNvfp4}) {
+    EXPECT_TRUE(Matches(Case<Quantize>{{{.format = format}}, {{"x", x}}}));
+  }
+}
+
+// With this many slots, a warp encodes a token anew for each of its experts.
+TEST_P(BlockFormatsTest, EachRowOfATokenTakesItsExpertsScale) {
+  Random random(1);
+  for (const int slots : {8, 35}) {
+    const Case<Permute> call{{{.quantization = {{.format = Format::kNvfp4}}}, {.num_experts = 40}},
+                             {{"x", random.Normal(DType::kBF16, {600, 48})},
+                              {"ids", random.Uniform(DType::kI32, {600, slots}, -1, 39)},
+                              {"scales", random.Uniform(DType::kF32, {40}, 0.001, 2)}}};
+    EXPECT_TRUE(Matches(call)) << slots;
   }
 }
 
@@ -43,7 +71,7 @@ TEST_P(BlockFormatsTest, MatchesOnALargeBatch) {
   const Case<Permute> call{{{.quantization = {{.format = Format::kMxfp8}}}, {.num_experts = 4}},
                            {{"x", random.Normal(DType::kBF16, {190, 2880})},
                             {"ids", random.Uniform(DType::kI32, {190, 8}, 0, 3)}}};
-  EXPECT_TRUE(Ok(VerifyCpuOnly(call)));
+  EXPECT_TRUE(Matches(call));
 }
 
 TEST_P(BlockFormatsTest, AScaleThatIsNotPositiveIsAFault) {
@@ -52,31 +80,7 @@ TEST_P(BlockFormatsTest, AScaleThatIsNotPositiveIsAFault) {
                              {"scales", F32({3}, {1, 2, 0})},
                              {"ids", I32({2}, {0, 2})}}};
   ASSERT_EQ(reference::Compute(call.options, call.inputs()).fault, Fault::kBadScale);
-  EXPECT_TRUE(Ok(VerifyCpuOnly(call)));
-}
-
-// A call is refused before its memory is looked at, so this needs no GPU.
-TEST(BlockFormatsRefusalTest, NamesTheOptionThatAGpuLacks) {
-  const std::pair<std::string, QuantizationOptions> cases[] = {
-      {"quantization.format", {.format = Format::kMxfp8}},
-      {"quantization.format", {.format = Format::kNvfp4}},
-      {"quantization.hadamard", {.hadamard = 16}},
-      {"quantization.hadamard", {.hadamard = 64}},
-      {"quantization.activation", {.activation = Activation::kSwigluOai}},
-      {"quantization.limit", {.activation = Activation::kSiluMul, .limit = 7}},
-      {"quantization.interleaved", {.activation = Activation::kSiluMul, .interleaved = true}}};
-  const Quantize::Inputs in{.x = {DType::kBF16, {2, 128}}};
-  const auto run = [&](const QuantizationOptions& options) {
-    return moed::Run<Quantize>({options}, in, *Quantize::Describe({options}, in),
-                               {.device = DeviceKind::kCuda});
-  };
-  for (const auto& [field, options] : cases) {
-    const absl::Status status = run(options);
-    EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
-    EXPECT_TRUE(absl::StrCat(status.message()).starts_with(field)) << status;
-  }
-  // This one gets as far as its null pointers.
-  EXPECT_TRUE(absl::IsInvalidArgument(run({.hadamard = 32, .activation = Activation::kSiluMul})));
+  EXPECT_TRUE(Matches(call));
 }
 
 }  // namespace

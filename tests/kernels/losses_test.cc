@@ -8,9 +8,9 @@ namespace {
 
 MOED_DEVICE_SUITE(LossesTest);
 
-TEST_P(LossesTest, RouteMatches) { VerifyCpuOnlyRounds(200, RandomRouteWithLosses); }
+TEST_P(LossesTest, RouteMatches) { VerifyRounds(200, RandomRouteWithLosses); }
 
-TEST_P(LossesTest, TheGradientMatches) { VerifyCpuOnlyRounds(100, RandomLossGradient); }
+TEST_P(LossesTest, TheGradientMatches) { VerifyRounds(100, RandomLossGradient); }
 
 // Large enough that the threads share it.
 TEST_P(LossesTest, DispatchMatches) {
@@ -19,7 +19,20 @@ TEST_P(LossesTest, DispatchMatches) {
     Case<Dispatch> call = ModelDispatch(random, model, 1200, 8);
     call.options.losses = {.sequences = 3};
     call.in["padding_mask"] = random.Uniform(DType::kBool, {1200}, 0, 0.6);
-    EXPECT_TRUE(Ok(VerifyCpuOnly(call))) << model.name;
+    EXPECT_TRUE(Matches(call)) << model.name;
+  }
+}
+
+// A GPU counts a long sequence in several blocks.
+TEST_P(LossesTest, LongSequencesMatchAndRepeatTheirBits) {
+  Random random(2);
+  for (const bool interleaved : {false, true}) {
+    Case<Route> call = ModelRoute(random, Models().back(), 9000, DType::kF32);
+    call.options.losses = {.sequences = 2, .interleaved = interleaved};
+    EXPECT_TRUE(Matches(call, {.launches = 2}));
+    const Result first = Get(call);
+    const Result second = Get(call);
+    for (const char* loss : {"balance_loss", "z_loss"}) EXPECT_EQ(first[loss][0], second[loss][0]);
   }
 }
 
@@ -28,32 +41,9 @@ TEST_P(LossesTest, ABadTotalCountIsAFault) {
     const Case<Route> call{
         {.router = {.top_k = 1}, .losses = LossOptions()},
         {{"logits", F32({1, 3}, {0, 1, 2})}, {"total_counts", F32({1, 3}, {4, bad, 2})}}};
-    EXPECT_TRUE(Ok(VerifyCpuOnly(call)));
-    if (GetParam() != DeviceKind::kCpu) continue;
+    EXPECT_TRUE(Matches(call));
     EXPECT_EQ(Get(call).status, EncodeFault(Fault::kBadTotal, 1));
   }
-}
-
-// A call is refused before its memory is looked at, so this needs no GPU.
-template <class Op>
-std::string RefusalOnAGpu(const typename Op::Options& options, const typename Op::Inputs& in) {
-  const absl::Status status =
-      moed::Run<Op>(options, in, *Op::Describe(options, in), {.device = DeviceKind::kCuda});
-  return absl::IsUnimplemented(status) ? absl::StrCat(status.message()) : "";
-}
-
-TEST(LossesRefusalTest, NamesWhatAGpuLacks) {
-  const RouterOptions router{.top_k = 2};
-  const Tensor logits(DType::kF32, {4, 8});
-  EXPECT_TRUE(
-      RefusalOnAGpu<Route>({router}, {.logits = logits, .padding_mask = {DType::kBool, {4}}})
-          .starts_with("padding_mask: "));
-  EXPECT_TRUE(RefusalOnAGpu<Route>({.router = router, .losses = LossOptions()}, {logits})
-                  .starts_with("losses: "));
-  EXPECT_TRUE(
-      RefusalOnAGpu<RouteGradient>({router}, {.logits = logits, .grad_z_loss = {DType::kF32, {1}}})
-          .starts_with("losses: "));
-  EXPECT_EQ(RefusalOnAGpu<Route>({router}, {logits}), "");
 }
 
 }  // namespace

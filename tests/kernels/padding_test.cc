@@ -26,7 +26,7 @@ absl::Status CheckSkipped(const Result& skipped, const Result& zeroed, const std
   return absl::OkStatus();
 }
 
-// Half the cases have the options that DeepGEMM's masked GEMMs take.
+// A third of the cases have the options that DeepGEMM's masked GEMMs take.
 Case<Quantize> RandomMaskedQuantize(Random& random) {
   const int experts = random.Pick({1, 3, 33, 256, 1100});
   const int capacity = experts > 256 ? 4 : random.Pick({0, 1, 4, 4, 12});
@@ -34,15 +34,18 @@ Case<Quantize> RandomMaskedQuantize(Random& random) {
   const int rows = experts * capacity;
   Case<Quantize> call;
   QuantizationOptions& options = call.options.quantization;
-  if (random.OneIn(2)) {
+  if (random.OneIn(3)) {
     options = RandomQuantization(random, rows, width, experts, call.in);
+  } else if (random.OneIn(2)) {
+    options = RandomBlockQuantization(random, rows, width, experts, call.in);
+    if (IsBlockFormat(options.format)) options.scale_layout = ScaleLayout::kRowMajor;
   } else {
     options = {.scale_layout = ScaleLayout::kTransposed,
                .activation = random.Pick({Activation::kNone, Activation::kSiluMul}),
                .rows_per_expert = capacity % 4 == 0 ? capacity : 0};
     call.in["x"] = random.Normal(random.Pick({DType::kBF16, DType::kF16}), {rows, 2L * width});
   }
-  if (options.scaling == Scaling::kPerExpert) {
+  if (call.in.contains("scales")) {
     call.in["ids"] = random.Uniform(DType::kI32, {rows}, 0, experts - 1);
   }
   call.in["counts"] = random.Uniform(random.IndexType(), {experts}, 0, capacity);
@@ -50,10 +53,10 @@ Case<Quantize> RandomMaskedQuantize(Random& random) {
   return call;
 }
 
-TEST_P(PaddingTest, QuantizeZeroesTheRowsPastItsCounts) { VerifyRounds(80, RandomMaskedQuantize); }
+TEST_P(PaddingTest, QuantizeZeroesTheRowsPastItsCounts) { VerifyRounds(120, RandomMaskedQuantize); }
 
 TEST_P(PaddingTest, QuantizeSkipsThemOnRequest) {
-  ForRounds(80, [&](Random& random) {
+  ForRounds(120, [&](Random& random) {
     Case<Quantize> call = RandomMaskedQuantize(random);
     const Result zeroed = Get(call);
     call.options.skip_padding = true;

@@ -46,6 +46,7 @@ class Paths {
       AddWeighedCopies(type);
       AddSums(type);
       AddQuantization(type);
+      AddBlockFormats(type);
     }
   }
 
@@ -197,8 +198,8 @@ class Paths {
     const DType dtype = type.dtype;
     const auto add = [&](const auto& call, const char* fan, const std::string& preset) {
       const bool general = dtype == DType::kF32;
-      Takes(call, "QuantizeKernel<", type.name, ", ", general ? kManyRows : fan, ", ",
-            general ? "AnyCall" : preset, ">");
+      Takes(call, "QuantizeKernel<", type.name, ", ", general && fan != kOneRow ? kManyRows : fan,
+            ", ", general ? "AnyCall" : preset, ">");
     };
     enum Scales : uint8_t { kGiven, kOfGroups, kOfRows };
     const auto pass = [](Scales scales, bool permutes, bool unaligned, bool activates = false) {
@@ -207,11 +208,12 @@ class Paths {
     };
     const auto unmasked = [](const std::string& preset) { return "Unmasked<" + preset + ">"; };
 
-    add(Quantizing(dtype, 256, {.format = Format::kInt8}), kManyRows, "AnyCall");
+    add(Quantizing(dtype, 256, {.format = Format::kInt8}), kOneRow, "AnyCall");
     add(Quantizing(dtype, 256, {}), kOneRow, unmasked(pass(kOfGroups, false, false)));
     add(Quantizing(dtype, 250, {}), kOneRow, unmasked(pass(kOfGroups, false, true)));
     add(Quantizing(dtype, 256, {.activation = Activation::kSiluMul}), kOneRow,
         pass(kOfGroups, false, false, /*activates=*/true));
+    add(Quantizing(dtype, 256, {.activation = Activation::kGelu}), kOneRow, "ActivatedPass");
     add(Quantizing(dtype, 1024, {.scaling = Scaling::kPerRow}), kOneRow,
         pass(kOfRows, false, false));
 
@@ -232,6 +234,8 @@ class Paths {
     Case<Permute> to_capacity = Permuting(dtype, 3, 8, 256, masked);
     to_capacity.options.layout = {.num_experts = 64, .expert_capacity = 4, .pad_to_capacity = true};
     add(to_capacity, kFewRows, pass(kOfGroups, true, false));
+    add(Permuting(dtype, 3, 8, 256, {.quantization = {{.format = Format::kInt8}}}), kManyRows,
+        "AnyCall");
     add(Permuting(dtype, 3, 9, 256, fp8), kManyRows, pass(kOfGroups, true, false));
     add(Permuting(dtype, 3, 8, 250, fp8), kManyRows, pass(kOfGroups, true, true));
 
@@ -242,6 +246,30 @@ class Paths {
       counted.in["counts"] = HostTensor::Of(DType::kI32, {2}, {2, 2});
       Takes(counted, "QuantizeCountedKernel<", type.name, ", ",
             pass(kOfGroups, false, false, activation != Activation::kNone), ">");
+    }
+  }
+
+  void AddBlockFormats(const FloatType& type) {
+    const DType dtype = type.dtype;
+    const auto add = [&](const auto& call, const char* kernel, const std::string& preset) {
+      const bool general = dtype == DType::kF32;
+      Takes(call, general ? "BlockScatterKernel" : kernel, "<", type.name, ", ",
+            general ? "AnyCall" : preset, ">");
+    };
+    for (const Format format : {Format::kMxfp8, Format::kMxfp4, Format::kNvfp4}) {
+      const std::string named = absl::StrCat("<(Format)", static_cast<int>(format), ">");
+      const QuantizationOptions rotated = {.format = format, .hadamard = 64};
+      const QuantizationOptions activated = {.format = format, .activation = Activation::kGelu};
+      add(Quantizing(dtype, 1600, rotated), "BlockQuantizeKernel", "PlainBlocks" + named);
+      add(Quantizing(dtype, 1152, activated), "BlockQuantizeKernel", "ActivatedBlocks" + named);
+      add(Permuting(dtype, 3, 8, 576, {.quantization = rotated}), "BlockScatterKernel",
+          "MappedBlocks" + named);
+      add(Permuting(dtype, 3, 8, 1152, {.quantization = activated}), "BlockScatterKernel",
+          "AnyCall");
+      Case<Quantize> counted = Quantizing(dtype, 1152, activated);
+      counted.options.skip_padding = true;
+      counted.in["counts"] = HostTensor::Of(DType::kI32, {2}, {2, 2});
+      add(counted, "BlockQuantizeCountedKernel", "UnrotatedBlocks");
     }
   }
 

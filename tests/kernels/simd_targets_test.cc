@@ -22,7 +22,7 @@ TEST_P(SimdTargetsTest, EachMatches) {
     VerifyRounds(50, [](Random& random) { return RandomPermute(random, random.OneIn(2)); });
     VerifyRounds(60, [](Random& random) { return RandomUnpermute(random); });
     VerifyRounds(80, RandomQuantize);
-    VerifyRounds(80, RandomCpuOnlyQuantize);
+    VerifyRounds(80, RandomBlockQuantize);
     VerifyRounds(60, RandomExpertsCall);
     VerifyRounds(40, RandomCpuExpertsCall);
     VerifyRounds(40, [](Random& random) { return RandomRouteGradient(random); });

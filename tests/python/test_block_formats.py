@@ -27,37 +27,35 @@ DTYPES = {
 each_format = pytest.mark.parametrize("name", DTYPES)
 
 
-@pytest.fixture
-def device():
-    return torch.device("cpu")  # the one that has these formats
-
-
 def preset(name, **options):
     return getattr(Quantization, name)(**options)
 
 
 def by_torchao(name, x, scale=None, mode=ScaleCalculationMode.FLOOR):
-    """Its scales and its values."""
+    """Its scales and its values, as it computes them on the CPU."""
     if name == "nvfp4":
-        return nvfp4_quantize(x, 16, scale)
-    return to_mx(x, DTYPES[name][0], 32, mode)
+        return nvfp4_quantize(x.cpu(), 16, None if scale is None else scale.cpu())
+    return to_mx(x.cpu(), DTYPES[name][0], 32, mode)
 
 
 def assert_same_bytes(got, want):
-    torch.testing.assert_close(got.view(torch.uint8), want.view(torch.uint8), rtol=0, atol=0)
+    got, want = got.view(torch.uint8).cpu(), want.view(torch.uint8).cpu()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def assert_same_codes(got, want):
     """Beside a NaN scale, torchao's codes depend on the instructions that PyTorch multiplies by."""
     shape = (*got.scales.shape, -1)
-    codes, want = got.y.view(torch.uint8).view(shape), want.view(torch.uint8).view(shape)
+    codes, want = got.y.view(torch.uint8).cpu().view(shape), want.view(torch.uint8).view(shape)
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        want = torch.where(got.scales.float().isnan()[..., None], codes, want)
+        want = torch.where(got.scales.cpu().float().isnan()[..., None], codes, want)
     assert_same_bytes(codes, want)
 
 
-def assert_as_torchao(name, x, scale=None):
-    got = moed.quantize(x, preset(name), scales=scale)
+def assert_as_torchao(device, name, x, scale=None):
+    got = moed.quantize(
+        x.to(device), preset(name), scales=None if scale is None else scale.to(device)
+    )
     assert (got.y.dtype, got.scales.dtype) == DTYPES[name]
     scales, y = by_torchao(name, x, scale)
     assert_same_bytes(got.scales, scales)
@@ -78,53 +76,54 @@ def sprinkled(x, values):
 
 @each_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_equals_torchao(name, dtype):
+def test_equals_torchao(name, dtype, device):
     x = of_every_size(dtype)
-    assert_as_torchao(name, x)
-    assert_as_torchao(name, torch.zeros_like(x).copysign(x))
-    assert_as_torchao(name, sprinkled(x, [0.0, -0.0, torch.inf, -torch.inf]))
-    assert_as_torchao(name, sprinkled(x, [torch.inf, -torch.inf, torch.nan, -torch.nan]))
+    assert_as_torchao(device, name, x)
+    assert_as_torchao(device, name, torch.zeros_like(x).copysign(x))
+    assert_as_torchao(device, name, sprinkled(x, [0.0, -0.0, torch.inf, -torch.inf]))
+    assert_as_torchao(device, name, sprinkled(x, [torch.inf, -torch.inf, torch.nan, -torch.nan]))
 
 
 @each_format
-def test_equals_torchao_on_every_bf16_value(name):
+def test_equals_torchao_on_every_bf16_value(name, device):
     x = torch.arange(65536).to(torch.int16).view(torch.bfloat16)
-    assert_as_torchao(name, x.view(64, -1))
-    assert_as_torchao(name, x.view(32, -1).T.contiguous())
-    assert_as_torchao(name, x[torch.randperm(len(x))].view(64, -1))
+    assert_as_torchao(device, name, x.view(64, -1))
+    assert_as_torchao(device, name, x.view(32, -1).T.contiguous())
+    assert_as_torchao(device, name, x[torch.randperm(len(x))].view(64, -1))
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
-def test_power_of_two_is_torchaos_rceil(name):
+def test_power_of_two_is_torchaos_rceil(name, device):
     x = sprinkled(of_every_size(torch.bfloat16), [0.0, torch.inf, torch.nan])
-    got = moed.quantize(x, preset(name, power_of_two=True))
+    got = moed.quantize(x.to(device), preset(name, power_of_two=True))
     scales, y = by_torchao(name, x, mode=ScaleCalculationMode.RCEIL)
     assert_same_bytes(got.scales, scales)
     assert_same_codes(got, y)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_nvfp4_under_a_tensors_scale(dtype):
+def test_nvfp4_under_a_tensors_scale(dtype, device):
     x = (torch.randn(500, 256) * torch.randn(500, 1).mul(3).exp()).to(dtype)
-    assert_as_torchao("nvfp4", x, per_tensor_amax_to_scale(x.abs().max()))
+    assert_as_torchao(device, "nvfp4", x, per_tensor_amax_to_scale(x.abs().max()))
     x = sprinkled(of_every_size(dtype), [0.0, torch.inf, torch.nan])
     for scale in (1e-42, 1e-37, 3e-9, 0.7, 1e30, 3e38):
-        assert_as_torchao("nvfp4", x, torch.tensor([scale]))
+        assert_as_torchao(device, "nvfp4", x, torch.tensor([scale]))
 
 
 @each_format
 @pytest.mark.parametrize("shape", [(1, 32), (128, 128), (300, 352)])
-def test_swizzles_as_torchao(name, shape):
-    x = torch.randn(shape)
+def test_swizzles_as_torchao(name, shape, device):
+    x = torch.randn(shape, device=device)
     got = moed.quantize(x, preset(name, scale_layout="swizzled"))
     assert_same_bytes(got.scales.flatten(), to_blocked(by_torchao(name, x)[0].view(torch.uint8)))
 
 
 @each_format
 @pytest.mark.parametrize("remote", [False, True])
-def test_dispatch_gives_each_expert_its_own_tiles(name, remote, client):
-    x, logits = torch.randn(300, 96).bfloat16(), torch.randn(300, 4)
-    outer = torch.rand(4) / 100 if name == "nvfp4" else None
+def test_dispatch_gives_each_expert_its_own_tiles(name, remote, client, device):
+    with device:
+        x, logits = torch.randn(300, 96).bfloat16(), torch.randn(300, 4)
+        outer = torch.rand(4) / 100 if name == "nvfp4" else None
     quantization = preset(name, scale_layout="swizzled")
     rows = (client if remote else moed).dispatch(
         x, logits, Router(2), Layout(align=128), quantization=quantization, scales=outer
@@ -167,28 +166,23 @@ def test_moectl_writes_what_safetensors_reads(name, server, tmp_path):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_permute_moves_quantized_rows_from_a_view(remote, client):
-    rows = moed.quantize(torch.randn(2, 64), Quantization.nvfp4())
-    x, y = rows.y[:, :16], torch.empty(2, 16, dtype=rows.y.dtype)
+def test_permute_moves_quantized_rows_from_a_view(remote, client, device):
+    rows = moed.quantize(torch.randn(2, 64, device=device), Quantization.nvfp4())
+    x, y = rows.y[:, :16], torch.empty(2, 16, dtype=rows.y.dtype, device=device)
+    ids = torch.tensor([[1], [0]], device=device)
     moved = (client if remote else moed).permute(
-        x, torch.tensor([[1], [0]]), Layout(2), x_scales=rows.scales[:, :2], out={"y": y}
+        x, ids, Layout(2), x_scales=rows.scales[:, :2], out={"y": y}
     )
     assert_same_bytes(y, x.view(torch.uint8).flip(0))
     assert_same_bytes(moved.row_scales, rows.scales[:, :2].view(torch.uint8).flip(0))
 
 
-def test_compiles():
+def test_compiles(device):
     def rows(x):
         got = moed.quantize(x, Quantization.mxfp4(hadamard=64, scale_layout="swizzled"))
         return got.y, got.scales
 
-    x = torch.randn(9, 128)
+    x = torch.randn(9, 128, device=device)
     compiled = torch.compile(rows, fullgraph=True, backend="aot_eager")
     for got, want in zip(compiled(x), rows(x), strict=True):
         assert_same_bytes(got, want)
-
-
-@each_format
-def test_a_gpu_refuses(name, cuda):
-    with pytest.raises(NotImplementedError, match=r"^quantization\.format.*only on the CPU"):
-        moed.quantize(torch.ones(2, 32, device=cuda), preset(name))

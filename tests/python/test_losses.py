@@ -20,16 +20,12 @@ with safe_open(SAVED, "pt") as file:
     CASES = json.loads(file.metadata()["cases"])
 
 
-@pytest.fixture
-def device():
-    return torch.device("cpu")  # the one that has the losses
-
-
 @pytest.mark.parametrize(
     "index", range(len(CASES)), ids=["-".join(map(str, case.values())) for case in CASES]
 )
-def test_matches_megatron_core(index):
-    case, saved = CASES[index], {name: t[index] for name, t in load_file(SAVED).items()}
+def test_matches_megatron_core(index, device):
+    case = CASES[index]
+    saved = {name: t[index].to(device) for name, t in load_file(SAVED).items()}
     logits = saved["logits"].requires_grad_()
     ranks, _, batch, _ = logits.shape
     grouping = {"groups": 4, "top_groups": 2} if case["score"] == "sigmoid" else {}
@@ -70,26 +66,29 @@ def plain_layer(x, logits, padding, bias):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_layer_trains_with_both_losses(compiled):
+def test_a_layer_trains_with_both_losses(compiled, device):
     layer = trained_layer
     if compiled:
         layer = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (10, 26):
-        x, logits = torch.randn(tokens, 4), torch.randn(tokens, 8)
-        given = x.requires_grad_(), logits.requires_grad_(), torch.rand(tokens) < 0.3, torch.rand(8)
+        with device:
+            x, logits = torch.randn(tokens, 4), torch.randn(tokens, 8)
+            padding, bias = torch.rand(tokens) < 0.3, torch.rand(8)
+        given = x.requires_grad_(), logits.requires_grad_(), padding, bias
         got, want = layer(*given), plain_layer(*given)
         torch.testing.assert_close(got[0], want)
         torch.testing.assert_close(*(torch.autograd.grad(y, (x, logits)) for y in (got, want)))
 
 
-def test_padding_gets_no_expert_and_no_gradient_even_with_nan():
-    logits = torch.tensor([[0.0, 1, 2], [torch.nan] * 3, [2, 1, 0]], requires_grad=True)
-    padding, load = torch.tensor([False, True, False]), torch.zeros(3, dtype=torch.int64)
+def test_padding_gets_no_expert_and_no_gradient_even_with_nan(device):
+    with device:
+        logits = torch.tensor([[0.0, 1, 2], [torch.nan] * 3, [2, 1, 0]], requires_grad=True)
+        padding, load = torch.tensor([False, True, False]), torch.zeros(3, dtype=torch.int64)
     routed = moed.route(
         logits,
         Router(1),
         Layout(3),
-        replicas=torch.arange(3)[:, None],
+        replicas=torch.arange(3, device=device)[:, None],
         padding_mask=padding,
         losses=Losses(),
         out={"expert_load": load},
@@ -101,8 +100,9 @@ def test_padding_gets_no_expert_and_no_gradient_even_with_nan():
     assert logits.grad[0].tolist() == pytest.approx(logits.grad[2].flip(0).tolist())
 
 
-def test_a_server_gives_the_same_losses(client, server, tmp_path):
-    given = {"logits": torch.randn(12, 8), "padding_mask": torch.rand(12) < 0.3}
+def test_a_server_gives_the_same_losses(client, server, tmp_path, device):
+    with device:
+        given = {"logits": torch.randn(12, 8), "padding_mask": torch.rand(12) < 0.3}
     want = moed.route(**given, router=Router(2), losses=Losses(3))
     assert_same(client.route(**given, router=Router(2), losses=Losses(3)), want)
 
@@ -111,9 +111,4 @@ def test_a_server_gives_the_same_losses(client, server, tmp_path):
     files = [f"--in={tmp_path}/in", f"--out={tmp_path}/out"]
     moectl = Path(PROGRAM).with_name("moectl")
     subprocess.run([moectl, "route", f"--server={server.unix}", options, *files], check=True)
-    assert_same(moed.RouteResult(**load_file(tmp_path / "out")), want)
-
-
-def test_a_gpu_refuses(cuda):
-    with pytest.raises(NotImplementedError, match=r"^losses: runs only on the CPU"):
-        moed.route(torch.ones(2, 8, device=cuda), Router(2), losses=Losses())
+    assert_same(moed.RouteResult(**load_file(tmp_path / "out", device=str(device))), want)

@@ -108,7 +108,6 @@ class FakeStream final : public server::Stream {
 
   absl::Status Launch(const Work& work) override {
     if (controls_.refuse_launches) return absl::UnavailableError("the launch was refused");
-    if (controls_.gpu_context) return work.kernels({.device = DeviceKind::kCuda});
     if (!Reaches(work.before) || !Reaches(work.after)) {
       return absl::InternalError("a move must be within device or pinned memory");
     }

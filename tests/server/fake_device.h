@@ -20,8 +20,6 @@ struct FakeControls {
 
   std::atomic<bool> refuse_launches = false;
   std::atomic<bool> refuse_captures = false;
-  // Hands the next calls a GPU's context, for ones that a GPU refuses before it launches anything.
-  std::atomic<bool> gpu_context = false;
   std::atomic<bool> lost = false;
   std::atomic<bool> stalled = false;
   std::atomic<uint64_t> largest_allocation = UINT64_MAX;

@@ -148,64 +148,33 @@ TEST_P(Ops, TimingComesOnRequest) {
   EXPECT_GE(timing.total_us(), timing.compute_us() + timing.queue_us());
 }
 
-MOED_TEST_ON(Ops, "cpu", "fake", "cuda");
-
-// Calls that have no CUDA kernels.
-class CpuOnlyOps : public Ops {
- protected:
-  // A GPU must refuse the call by naming `field`, and go on serving.
-  void ExpectAnsweredOrRefused(const OpCase& call, const std::string& field) {
-    if (!HasGraphs()) {
-      EXPECT_OK(Check(call));
-      return;
-    }
-    fake().gpu_context = true;
-    for (int repeat = 0; repeat < 3; ++repeat) {  // a repeated call would be captured
-      const absl::Status status = StatusOf(call);
-      EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
-      EXPECT_THAT(
-          std::string(status.message()),
-          testing::AllOf(testing::StartsWith(field), testing::HasSubstr("only on the CPU")));
-    }
-    fake().gpu_context = false;
-    EXPECT_OK(Check(RouteCase(3, 1)));
-  }
-};
-
-TEST_P(CpuOnlyOps, Quantization) {
+TEST_P(Ops, QuantizeToBlocksAndAfterAnyActivation) {
   Random random(1);
   const HostTensor x = random.Normal(DType::kBF16, {5, 128});
-  for (const std::string format : {"MXFP8", "MXFP4", "NVFP4"}) {
-    ExpectAnsweredOrRefused(
-        {"Quantize", "quantization { format: FORMAT_" + format + " }", {{"x", x}}},
-        "quantization.format");
+  for (const std::string options :
+       {"format: FORMAT_MXFP8", "format: FORMAT_MXFP4", "format: FORMAT_NVFP4", "hadamard: 128",
+        "activation: ACTIVATION_SWIGLU_OAI limit: 1 interleaved: true"}) {
+    EXPECT_OK(Check({"Quantize", "quantization { " + options + " }", {{"x", x}}})) << options;
   }
-  ExpectAnsweredOrRefused({"Quantize", "quantization { hadamard: 128 }", {{"x", x}}},
-                          "quantization.hadamard");
-  ExpectAnsweredOrRefused(
-      {"Quantize",
-       "quantization { activation: ACTIVATION_SWIGLU_OAI limit: 1 interleaved: true }",
-       {{"x", x}}},
-      "quantization.activation");
-  ExpectAnsweredOrRefused({"Dispatch",
-                           R"(router { top_k: 2 } layout { align: 128 }
-                              quantization { format: FORMAT_NVFP4 scale_layout: SCALE_LAYOUT_SWIZZLED })",
-                           {{"x", x},
-                            {"logits", random.Normal(DType::kF32, {5, 16})},
-                            {"scales", random.Uniform(DType::kF32, {16}, 0.01, 1)}}},
-                          "quantization.format");
+  EXPECT_OK(Check({"Dispatch",
+                   R"(router { top_k: 2 } layout { align: 128 }
+                      quantization { format: FORMAT_NVFP4 scale_layout: SCALE_LAYOUT_SWIZZLED })",
+                   {{"x", x},
+                    {"logits", random.Normal(DType::kF32, {5, 16})},
+                    {"scales", random.Uniform(DType::kF32, {16}, 0.01, 1)}}}));
 }
 
-TEST_P(CpuOnlyOps, Losses) {
+TEST_P(Ops, RouteGivesLosses) {
   Random random(2);
   OpCase call = RouteCase(12, 1, "losses { sequences: 3 interleaved: true }");
-  ExpectAnsweredOrRefused(call, "losses");
+  EXPECT_OK(Check(call));
   call.inputs["total_counts"] = random.Uniform(DType::kI64, {3, 256}, 0, 9);
   call.inputs["padding_mask"] = random.Uniform(DType::kBool, {12}, 0, 1);
-  ExpectAnsweredOrRefused(call, "padding_mask");
+  // A repeated call is captured, and then replayed.
+  for (int repeat = 0; repeat < 3; ++repeat) EXPECT_OK(Check(call));
 }
 
-MOED_TEST_ON(CpuOnlyOps, "cpu", "fake", "cuda");
+MOED_TEST_ON(Ops, "cpu", "fake", "cuda");
 
 using ReadableBlocks = Ops;
 

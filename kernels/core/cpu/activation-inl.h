@@ -6,8 +6,8 @@
 #define MOED_ACTIVATION_INL_H_
 #endif
 
+#include "moed/kernels/core/activation.h"
 #include "moed/kernels/core/cpu/math-inl.h"
-#include "moed/kernels/core/expert_activation.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moed::internal::HWY_NAMESPACE {
@@ -17,13 +17,15 @@ HWY_INLINE Floats Capped(Floats values, Floats limit) {
   return hn::IfThenElse(hn::Gt(values, limit), limit, values);
 }
 
-// The standard normal distribution function. Its tail is exp(-x^2 / 2) times a smooth factor, which
-// the polynomial interpolates at Chebyshev's nodes, to within 3e-7 of its value.
 HWY_INLINE Floats NormalProbability(Floats x) {
-  const Floats t = hn::Div(Splat(1), hn::MulAdd(hn::Abs(x), Splat(0.3125F), Splat(1)));
-  const Floats factor = Polynomial(t, 0, 0.12465843F, 0.12496428F, 0.10929506F, 0.10661487F,
-                                   -0.0067243772F, 0.14263057F, -0.13704752F, 0.035608783F);
-  const Floats tail = hn::Mul(factor, ExpOfNegative(hn::Mul(hn::Mul(x, Splat(-0.5F)), x)));
+  const Floats t = hn::Div(Splat(1), hn::MulAdd(hn::Abs(x), Splat(kNormalTailSlope), Splat(1)));
+  Floats factor = Splat(kNormalTailTerms[0]);
+  HWY_UNROLL(8)
+  for (size_t i = 1; i < kNormalTailTerms.size(); ++i) {
+    factor = hn::MulAdd(factor, t, Splat(kNormalTailTerms[i]));
+  }
+  const Floats tail =
+      hn::Mul(hn::Mul(factor, t), ExpOfNegative(hn::Mul(hn::Mul(x, Splat(-0.5F)), x)));
   return hn::IfThenElse(hn::Gt(x, Splat(0)), hn::Sub(Splat(1), tail), tail);
 }
 

@@ -19,6 +19,11 @@ namespace moed::internal {
 // For a pointer that is not null.
 struct Present {};
 
+template <class T>
+struct OtherThan {
+  T value;
+};
+
 struct AnyCall {
   static MOED_HOST_DEVICE void Fix(auto&...) {}
 };
@@ -26,6 +31,10 @@ struct AnyCall {
 struct PresetMatcher {
   MOED_HOST_DEVICE void operator()(const auto& field, auto value) { all = all && field == value; }
   MOED_HOST_DEVICE void operator()(const auto& field, Present) { all = all && field != nullptr; }
+  template <class T>
+  MOED_HOST_DEVICE void operator()(const T& field, OtherThan<T> other) {
+    all = all && field != other.value;
+  }
   bool all = true;
 };
 
@@ -34,6 +43,12 @@ struct PresetSetter {
   MOED_HOST_DEVICE void operator()(auto& field, Present) {
 #ifdef __CUDA_ARCH__
     __builtin_assume(field != nullptr);
+#endif
+  }
+  template <class T>
+  MOED_HOST_DEVICE void operator()(T& field, OtherThan<T> other) {
+#ifdef __CUDA_ARCH__
+    __builtin_assume(field != other.value);
 #endif
   }
 };

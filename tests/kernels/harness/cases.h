@@ -46,11 +46,11 @@ QuantizationOptions RandomQuantization(Random& random, int tokens, int width, in
                                        Tensors& in);
 Case<Quantize> RandomQuantize(Random& random);
 
-// These have a block format, a Hadamard size or an activation that has no CUDA kernel.
-QuantizationOptions RandomCpuOnlyQuantization(Random& random, int tokens, int width, int experts,
-                                              Tensors& in);
-Case<Quantize> RandomCpuOnlyQuantize(Random& random);
-Case<Permute> RandomCpuOnlyPermute(Random& random);
+// These mostly have a block format, and draw every Hadamard size and activation.
+QuantizationOptions RandomBlockQuantization(Random& random, int tokens, int width, int experts,
+                                            Tensors& in);
+Case<Quantize> RandomBlockQuantize(Random& random);
+Case<Permute> RandomBlockPermute(Random& random);
 
 Case<Permute> RandomPermute(Random& random, bool quantized);
 // The same call, made from the plan that it would have made.

@@ -48,23 +48,6 @@ class DeviceTest : public testing::TestWithParam<DeviceKind> {
     });
   }
 
-  // Verify, for a call that has no CUDA kernels. A GPU must refuse it.
-  template <class Op>
-  absl::Status VerifyCpuOnly(const Case<Op>& call, const Staging& staging = {}) {
-    if (GetParam() == DeviceKind::kCpu) return Verify(device(), call, staging);
-    const absl::Status status = Execute(device(), call, {}).status();
-    if (absl::IsUnimplemented(status)) return absl::OkStatus();
-    return absl::DataLossError("want UNIMPLEMENTED, got " + status.ToString());
-  }
-
-  template <class Make>
-  void VerifyCpuOnlyRounds(int rounds, Make make) {
-    ForRounds(rounds, [&](Random& random) {
-      const auto call = make(random);
-      return VerifyCpuOnly(call, RandomStaging(random));
-    });
-  }
-
  private:
   static Result OrThrow(absl::StatusOr<Result> result);
 };

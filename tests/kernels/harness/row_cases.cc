@@ -124,8 +124,8 @@ Case<Quantize> RandomQuantize(Random& random) {
   return call;
 }
 
-QuantizationOptions RandomCpuOnlyQuantization(Random& random, int tokens, int width, int experts,
-                                              Tensors& in) {
+QuantizationOptions RandomBlockQuantization(Random& random, int tokens, int width, int experts,
+                                            Tensors& in) {
   QuantizationOptions options;
   if (width % 16 != 0 || random.OneIn(3)) {
     options = RandomQuantization(random, 0, width, experts, in);
@@ -158,21 +158,21 @@ QuantizationOptions RandomCpuOnlyQuantization(Random& random, int tokens, int wi
   return options;
 }
 
-Case<Quantize> RandomCpuOnlyQuantize(Random& random) {
+Case<Quantize> RandomBlockQuantize(Random& random) {
   const int width = random.Pick({16, 32, 46, 48, 96, 512, 1040, 2560, 2880, 7168});
   const int experts = random.Pick({1, 2, 5});
   const bool masked = width <= 96 && random.OneIn(3);
   const int tokens =
       masked ? 128 * experts : RandomTokens(random, RowsThatFit(kValuesPerCase / 4, width));
   Case<Quantize> call;
-  call.options.quantization = RandomCpuOnlyQuantization(random, tokens, width, experts, call.in);
+  call.options.quantization = RandomBlockQuantization(random, tokens, width, experts, call.in);
   if (masked) call.in["counts"] = random.Uniform(random.IndexType(), {experts}, 0, 128);
   const Shape shape = masked || random.OneIn(2) ? Shape{tokens} : Shape{tokens, 3};
   call.in["ids"] = random.Uniform(random.IndexType(), shape, -1, experts);
   return call;
 }
 
-Case<Permute> RandomCpuOnlyPermute(Random& random) {
+Case<Permute> RandomBlockPermute(Random& random) {
   const int width = random.Pick({16, 32, 46, 96, 544, 1024});
   const int experts = random.Pick({1, 3, 6});
   const Shape slots{RandomTokens(random, RowsThatFit(kValuesPerCase / 8, width)), random.Int(1, 3)};
@@ -182,7 +182,7 @@ Case<Permute> RandomCpuOnlyPermute(Random& random) {
   call.options.weigh_input = random.OneIn(3);
   call.options.unused_rows =
       random.Pick({UnusedRows::kZero, UnusedRows::kUnwritten, UnusedRows::kTrimmed});
-  call.options.quantization = RandomCpuOnlyQuantization(random, slots[0], width, experts, call.in);
+  call.options.quantization = RandomBlockQuantization(random, slots[0], width, experts, call.in);
   const bool swizzled = call.options.quantization->scale_layout == ScaleLayout::kSwizzled;
   call.options.layout = {.num_experts = experts, .align = swizzled ? 128 : random.Pick({1, 8})};
   if (random.OneIn(5)) {
