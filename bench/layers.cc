@@ -19,7 +19,7 @@ ExpertMatrices DescribeStack(const LayerShape& shape, int64_t outputs, int64_t i
   ExpertMatrices stack;
   if (shape.format == DType::kI32) {
     const Shape groups = {experts, outputs, inputs / (shape.as_gptq ? 128 : 32)};
-    stack = {{DType::kI32, {experts, outputs, inputs / 8}}, {DType::kBF16, groups}};
+    stack = {{DType::kI32, {experts, outputs, inputs / 8}}, {shape.x_dtype, groups}};
     if (shape.as_gptq) {
       stack.zero_points = {DType::kU8, groups};
       stack.order = {DType::kI32, {experts, inputs == shape.hidden ? 2 : 1, inputs}};

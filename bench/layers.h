@@ -8,8 +8,6 @@
 namespace moed::bench {
 
 struct LayerShape {
-  bool CpuOnly() const { return format == DType::kI32 || format == DType::kI8; }
-
   const char* name;  // the model, and then the format of its weights
   int experts;
   int hidden;
@@ -55,6 +53,7 @@ inline constexpr std::array kLayerShapes = {
                .format = DType::kI32,
                .router = kTop8,
                .as_gptq = true},
+    LayerShape{"qwen3-moe/int4-f16", 128, 2048, 768, DType::kI32, kTop8, {}, false, DType::kF16},
     LayerShape{"odd-i/bf16", 128, 2048, 744, DType::kBF16, kTop8},
 };
 

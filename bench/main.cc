@@ -129,7 +129,6 @@ void Main(std::span<char*> arguments) {
     }
   }
   for (const LayerShape& shape : kLayerShapes) {
-    if (shape.CpuOnly() && rig->context().device != DeviceKind::kCpu) continue;
     for (const bool skewed : {false, true}) {
       for (const int tokens : kLayerTokenCounts) runner.Register(shape, skewed, tokens);
     }

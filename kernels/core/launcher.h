@@ -36,13 +36,6 @@ class Launcher {
     tensor.data = Scratch<std::byte>(tensor.bytes());
   }
 
-  // For a call that has no CUDA kernels. `what` names the cause, and lasts for ever.
-  void RequireCpu(const char* what) {
-    if (cpu_only_ == nullptr) cpu_only_ = what;
-  }
-  // Of a measuring pass: UNIMPLEMENTED if `device` cannot run the call.
-  absl::Status CheckDevice(DeviceKind device) const;
-
   // Does nothing after a failure, which status() then holds.
   template <class Stage>
   void Launch(const Stage& stage) {
@@ -74,7 +67,6 @@ class Launcher {
   size_t used_ = 0;
   int stages_ = 0;
   int total_stages_ = 0;
-  const char* cpu_only_ = nullptr;
   CudaQueue queue_;
   absl::Status status_;
 };

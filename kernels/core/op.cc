@@ -69,11 +69,6 @@ absl::Status RunStages(Context context, int stages, absl::FunctionRef<void(Launc
   return FaultStatus(own_fault);
 }
 
-absl::Status Launcher::CheckDevice(DeviceKind device) const {
-  if (cpu_only_ == nullptr || device == DeviceKind::kCpu) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat(cpu_only_, ": runs only on the CPU, not on a GPU"));
-}
-
 void Launcher::FailLaunch(const char* cause) {
   status_ = absl::UnavailableError(absl::StrCat("CUDA launch failed: ", cause));
 }

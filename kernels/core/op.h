@@ -142,7 +142,6 @@ absl::Status Run(const typename Op::Options& options, const typename Op::Inputs&
   const absl::StatusOr<internal::Launcher> measured =
       internal::Measure<Op>(options, inputs, outputs);
   if (!measured.ok()) return measured.status();
-  if (absl::Status status = measured->CheckDevice(context.device); !status.ok()) return status;
   if (absl::Status status = internal::CheckWorkspace(context, measured->used()); !status.ok()) {
     return status;
   }

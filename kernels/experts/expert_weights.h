@@ -47,16 +47,6 @@ struct ExpertMatrices {
 };
 
 struct ExpertWeights {
-  // What keeps these from running on a GPU, or null.
-  const char* CpuOnly() const {
-    for (const ExpertMatrices* matrices : {&gate_up, &down}) {
-      if (matrices->format() == WeightFormat::kInt4) return "an expert in INT4";
-      if (matrices->format() == WeightFormat::kNvfp4) return "an expert in NVFP4";
-      if (matrices->row_scales) return "an expert with a scale for each row";
-    }
-    return nullptr;
-  }
-
   ExpertMatrices gate_up;  // from H to 2 I, or to I for an activation without a gate
   ExpertMatrices down;     // from I to H
 

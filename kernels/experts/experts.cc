@@ -23,6 +23,7 @@ Matrices MatricesOf(const ExpertMatrices& stack, bool transposed, int inputs,
           .group = stack.scales ? static_cast<int>(inputs / stack.scales.shape[2]) : 0,
           .row_scales = stack.row_scales.as<const float>(),
           .zero_points = stack.zero_points.as<const uint8_t>(),
+          .ordered = static_cast<bool>(stack.order),
           .order = stack.order.as<const int32_t>(),
           .status = launcher.status_word()};
 }
@@ -34,8 +35,8 @@ Tensor EnqueueIntoScratch(ProjectStage stage, Launcher& launcher) {
   if (stage.large && stage.matrices.dtype == DType::kF8E4M3 && source.dtype == DType::kBF16) {
     stage.source_copy = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.width);
     stage.source_scales = launcher.Scratch<float>(source.rows);
-  } else if (stage.large && stage.matrices.format() == WeightFormat::kMxfp4) {
-    stage.source_copy = launcher.Scratch<uint8_t>(int64_t{source.rows} * source.planes_per_row() *
+  } else if (stage.matrices.HasNibbles() && (stage.large || stage.matrices.ordered)) {
+    stage.source_copy = launcher.Scratch<uint8_t>(stage.CopiedVersions() * stage.CopiedRows() *
                                                   source.CopyRowBytes());
   }
   stage.target_dtype = stage.source.dtype == DType::kBF16 ? DType::kBF16 : DType::kF32;
@@ -49,17 +50,13 @@ Tensor EnqueueIntoScratch(ProjectStage stage, Launcher& launcher) {
 // Both projections. `up` has the source and says which rows each expert takes.
 Tensor EnqueueProjections(ProjectStage up, const ExpertOptions& options,
                           const ExpertWeights& weights, Launcher& launcher) {
-  if (const char* cause = weights.CpuOnly()) launcher.RequireCpu(cause);
   up.matrices = MatricesOf(weights.gate_up, options.transposed, up.source.width, launcher);
   if (options.gated() && !options.interleaved) up.matrices.halves = 2;
   up.finish = Finish::kActivation;
   up.options = options;
   up.large = up.source.rows > Experts::kMaxInvariantTokens;
   // Smaller calls have tiles of nearly equal cost, and would only lose the time to clear the words.
-  // Small MXFP4 batches have a block for each tile.
-  if (up.rows > 32 && (up.large || up.matrices.dtype != DType::kU8)) {
-    up.tiles_taken = launcher.Scratch<uint32_t>(2);
-  }
+  if (up.rows > 32) up.tiles_taken = launcher.Scratch<uint32_t>(2);
   const Tensor inner = EnqueueIntoScratch(up, launcher);
   return EnqueueIntoScratch(
       {.matrices = MatricesOf(weights.down, options.transposed, up.width(), launcher),

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "moed/kernels/experts/hopper/project.h"
+#include "moed/kernels/experts/nibbles/project.h"
 #include "moed/kernels/experts/project_kernel.cuh"
 
 namespace moed::internal {
@@ -30,19 +31,11 @@ struct Tilings {
   using Most = Tiling<Format, 128, 128, 2, 2, kWide, 3>;
 };
 
-template <>
-struct Tilings<Mxfp4Weights> {
-  using Few = Tiling<Mxfp4Weights, 64, 16, 4, 1, 8, 3>;
-  using Some = Tiling<Mxfp4Weights, 128, 32, 4, 1, 4, 3>;
-  using Many = Tiling<Mxfp4Weights, 128, 64, 4, 1, 4, 3>;
-  using Most = Many;
-};
-
 template <class Format>
 void Project(const ProjectStage& stage, CudaQueue& queue) {
   using Choice = Tilings<Format>;
   const int64_t input_rows = int64_t{stage.rows} * PlanesOf(stage);
-  const int64_t mean = input_rows / std::min(stage.matrices.experts, stage.rows);
+  const int64_t mean = MeanInputRows(stage);
   // The most input rows in a tile that leave a block for each SM of a large GPU.
   const int64_t filling = input_rows * CeilDiv(stage.matrices.outputs, 128) / 128;
   // Measured on the H200.
@@ -61,6 +54,7 @@ void RunOnCuda(const SplitStage& stage, CudaQueue& queue) {
 
 void RunOnCuda(const ProjectStage& stage, CudaQueue& queue) {
   if (stage.tiles_taken != nullptr && !stage.second) Fill(queue, stage.tiles_taken, 2, 0);
+  if (stage.matrices.HasNibbles()) return ProjectNibbles(stage, queue);
   if (TryProjectOnHopper(stage, queue)) return;
   switch (stage.matrices.dtype) {
     case DType::kBF16:
@@ -69,10 +63,8 @@ void RunOnCuda(const ProjectStage& stage, CudaQueue& queue) {
       return Project<F16Weights>(stage, queue);
     case DType::kF32:
       return Project<F32Weights>(stage, queue);
-    case DType::kF8E4M3:
-      return Project<Fp8Weights>(stage, queue);
     default:
-      return Project<Mxfp4Weights>(stage, queue);
+      return Project<Fp8Weights>(stage, queue);
   }
 }
 

@@ -1,6 +1,6 @@
-// The grouped GEMM for any GPU, shape and alignment, with a block for each tile. Every sum is one
-// chain of tensor-core instructions along its row, the same in every tiling, so a token's bits do
-// not depend on its batch.
+// The grouped GEMM for weights of 8 bits or more, for any GPU, shape and alignment, with a block
+// for each tile. Every sum is one chain of tensor-core instructions along its row, the same in
+// every tiling, so a token's bits do not depend on its batch.
 #pragma once
 
 #include "moed/kernels/experts/activation.h"
@@ -11,28 +11,18 @@ namespace moed::internal {
 template <class Shape>
 union TileMemory {
   using Format = typename Shape::Format;
-  using Weights =
-      StagedRows<Shape::kOutputs, Format::kBits, Shape::kSteps, Format::kInRuns ? 1 : 0>;
-  using Inputs = StagedRows<Shape::kInputRows, 16, Shape::kSteps, Format::kInRuns ? kRunSteps : 0>;
+  using Weights = StagedRows<Shape::kOutputs, Format::kBits, Shape::kSteps>;
+  using Inputs = StagedRows<Shape::kInputRows, 16, Shape::kSteps>;
 
   struct {
     Weights weights[Shape::kStages];
     Inputs inputs[Shape::kStages];
     typename TileScales<Shape>::Staged scales;
   } staged;
-  // The last row has the biases. The spare floats spread a warp's stores over all banks.
-  alignas(16) float sums[Shape::kInputRows + 1][Shape::kOutputs + 4];
+  // The last two rows have the biases and the row scales. The spare floats spread a warp's stores
+  // over all banks.
+  alignas(16) float sums[Shape::kInputRows + 2][Shape::kOutputs + 4];
 };
-
-// Adds 16 products to each of 16 by 8 sums. The words from `word` on hold the factors.
-__device__ __forceinline__ void MultiplyAdd(const Pairs& upper, const Pairs& lower,
-                                            const Pairs& inputs, int word, float (&sums)[4]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(upper.words[word]), "r"(lower.words[word]), "r"(upper.words[word + 1]),
-        "r"(lower.words[word + 1]), "r"(inputs.words[word]), "r"(inputs.words[word + 1]));
-}
 
 template <class Shape>
 class WarpSums {
@@ -41,17 +31,26 @@ class WarpSums {
   using Format = typename Shape::Format;
   using Scales = typename TileScales<Shape>::StageScales;
 
-  // Multiplies only as many of the warp's input rows as it takes to cover `rows`.
-  template <int kUsed = 1>
-  __device__ __forceinline__ void AddStage(int rows, const typename Memory::Weights& weights,
+  __device__ __forceinline__ void AddStage(const typename Memory::Weights& weights,
                                            const typename Memory::Inputs& inputs,
                                            const Scales& scales) {
-    if constexpr (!Format::kInRuns) {
-      AddSteps(weights, inputs, scales);
-    } else if (kUsed == kAcross || rows <= 8 * kUsed) {
-      AddRuns<kUsed>(weights, inputs, scales);
-    } else if constexpr (kUsed < kAcross) {
-      AddStage<kUsed + (kUsed < 4 ? 1 : 2)>(rows, weights, inputs, scales);
+#pragma unroll
+    for (int step = 0; step < Shape::kSteps; ++step) {
+      Pairs values[kAcross];
+#pragma unroll
+      for (int n = 0; n < kAcross; ++n) {
+        values[n] = LoadPairs(inputs.QuadRow(Shape::WarpInputRow() + 8 * n), step);
+      }
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        Pairs terms[2][Format::kTerms];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Format::Decode(weights.QuadRow(Shape::WarpOutput() + 16 * m + 8 * half), step,
+                         scales.Of(2 * m + half, step), terms[half]);
+        }
+        AddTerms(terms[0], terms[1], values, sums_[m]);
+      }
     }
   }
 
@@ -73,58 +72,6 @@ class WarpSums {
   static constexpr int kDown = Shape::kWarpOutputs / 16;
   static constexpr int kAcross = Shape::kWarpInputRows / 8;
 
-  __device__ __forceinline__ void AddSteps(const typename Memory::Weights& weights,
-                                           const typename Memory::Inputs& inputs,
-                                           const Scales& scales) {
-#pragma unroll
-    for (int step = 0; step < Shape::kSteps; ++step) {
-      Pairs values[kAcross];
-#pragma unroll
-      for (int n = 0; n < kAcross; ++n) {
-        values[n] = LoadPairs(inputs.QuadRow(Shape::WarpInputRow() + 8 * n), step);
-      }
-#pragma unroll
-      for (int m = 0; m < kDown; ++m) {
-        Pairs terms[2][Format::kTerms];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Format::Decode(weights.QuadRow(Shape::WarpOutput() + 16 * m + 8 * half), step,
-                         scales.Of(2 * m + half, step), terms[half]);
-        }
-        AddTerms<kAcross>(terms[0], terms[1], values, sums_[m]);
-      }
-    }
-  }
-
-  template <int kUsed>
-  __device__ __forceinline__ void AddRuns(const typename Memory::Weights& weights,
-                                          const typename Memory::Inputs& inputs,
-                                          const Scales& scales) {
-    Pairs runs[2 * kDown];
-    uint32_t run_scales[2 * kDown];
-#pragma unroll
-    for (int step = 0; step < Shape::kSteps; ++step) {
-      const int run = step / kRunSteps;
-      const int within = step % kRunSteps;
-#pragma unroll
-      for (int row = 0; within == 0 && row < 2 * kDown; ++row) {
-        runs[row] = weights.OwnChunk(Shape::WarpOutput() + 8 * row, run);
-        run_scales[row] = scales.Of(row, step);
-      }
-      Pairs values[kUsed];
-#pragma unroll
-      for (int n = 0; n < kUsed; ++n)
-        values[n] = inputs.OwnChunk(Shape::WarpInputRow() + 8 * n, step);
-#pragma unroll
-      for (int m = 0; m < kDown; ++m) {
-        const Pairs upper = Format::Decode(runs[2 * m].words[within], run_scales[2 * m]);
-        const Pairs lower = Format::Decode(runs[2 * m + 1].words[within], run_scales[2 * m + 1]);
-        AddTerms<kUsed>(&upper, &lower, values, sums_[m]);
-      }
-    }
-  }
-
-  template <int kUsed>
   static __device__ __forceinline__ void AddTerms(const Pairs* upper, const Pairs* lower,
                                                   const Pairs* values, float (*sums)[4]) {
 #pragma unroll
@@ -132,7 +79,7 @@ class WarpSums {
 #pragma unroll
       for (int word = 0; word < 4; word += 2) {
 #pragma unroll
-        for (int n = 0; n < kUsed; ++n) {
+        for (int n = 0; n < kAcross; ++n) {
           MultiplyAdd(upper[term], lower[term], values[n], word, sums[n]);
         }
       }
@@ -180,9 +127,12 @@ __device__ __forceinline__ void MultiplyTile(const ProjectStage& stage, const Ti
     CommitCopies();
   }
   float bias = 0;
-  if (stage.matrices.bias && threadIdx.x < Shape::kOutputs) {
-    bias =
-        stage.matrices.bias[int64_t{tile.expert} * stage.matrices.outputs + output_at(threadIdx.x)];
+  float row_scale = 1;
+  if (threadIdx.x < Shape::kOutputs) {
+    const Matrices& matrices = stage.matrices;
+    const int64_t row = int64_t{tile.expert} * matrices.outputs + output_at(threadIdx.x);
+    if (matrices.bias) bias = matrices.bias[row];
+    if (matrices.row_scales != nullptr) row_scale = matrices.row_scales[row];
   }
 
   WarpSums<Shape> sums;
@@ -199,13 +149,16 @@ __device__ __forceinline__ void MultiplyTile(const ProjectStage& stage, const Ti
     }
     CommitCopies();
     if (Shape::kWarpInputRows == Shape::kInputRows || own_rows > 0)
-      sums.AddStage(own_rows, staged.weights[slot], staged.inputs[slot], scales.OfStage(number));
+      sums.AddStage(staged.weights[slot], staged.inputs[slot], scales.OfStage(number));
     free_slot = slot;
     slot = slot + 1 == kStages ? 0 : slot + 1;
   }
   __syncthreads();
   sums.Store(memory);
-  if (threadIdx.x < Shape::kOutputs) memory.sums[Shape::kInputRows][threadIdx.x] = bias;
+  if (threadIdx.x < Shape::kOutputs) {
+    memory.sums[Shape::kInputRows][threadIdx.x] = bias;
+    memory.sums[Shape::kInputRows + 1][threadIdx.x] = row_scale;
+  }
   __syncthreads();
 }
 
@@ -234,7 +187,7 @@ __device__ __forceinline__ void StoreColumns(const ProjectStage& stage, int row,
   }
 }
 
-// `sums` has a row of `pitch` floats for each input row.
+// `sums` has a row of `pitch` floats for each input row, and the row scales follow the biases.
 __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile& tile,
                                            const float* sums, const float* biases, int pitch,
                                            int columns, float sum_scale) {
@@ -260,8 +213,9 @@ __device__ __forceinline__ void FinishTile(const ProjectStage& stage, const Tile
     float values[kColumnsPerThread];
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
-      values[i] = Finished(stage, fmaf(firsts[i], weight, biases[index + i]),
-                           fmaf(ups[i], weight, biases[up_index + i]));
+      values[i] =
+          Finished(stage, fmaf(firsts[i], weight * biases[pitch + index + i], biases[index + i]),
+                   fmaf(ups[i], weight * biases[pitch + up_index + i], biases[up_index + i]));
     }
     StoreColumns(stage, tile.first_row + row, column, values);
   }

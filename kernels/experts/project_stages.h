@@ -1,5 +1,6 @@
 #pragma once
 
+#include "moed/kernels/core/search.h"
 #include "moed/kernels/core/stage.h"
 #include "moed/kernels/experts/expert_options.h"
 #include "moed/kernels/experts/expert_weights.h"
@@ -12,7 +13,7 @@ struct Operand {
   static constexpr int kPlanes = 2;
   MOED_HOST_DEVICE int PlanePitch() const { return RoundUp(width, 8); }
   MOED_HOST_DEVICE int planes_per_row() const { return dtype == DType::kBF16 ? 1 : kPlanes; }
-  int CopyRowBytes() const { return 2 * RoundUp(width, 128); }
+  MOED_HOST_DEVICE int CopyRowBytes() const { return 2 * RoundUp(width, 128); }
 
   const void* values = nullptr;
   DType dtype = DType::kNone;
@@ -29,9 +30,10 @@ void RunOnCuda(const SplitStage& stage, CudaQueue& queue);
 // ExpertMatrices, checked.
 struct Matrices {
   WeightFormat format() const { return WeightFormatOf(dtype, scale_dtype); }
+  bool HasNibbles() const { return dtype == DType::kU8 || dtype == DType::kI32; }
 
   const void* values = nullptr;
-  DType dtype = DType::kNone;  // on a GPU, kU8 is MXFP4
+  DType dtype = DType::kNone;
   const void* scales = nullptr;
   FloatArray bias;
   int experts = 1;
@@ -39,12 +41,11 @@ struct Matrices {
   int inputs = 0;
   bool transposed = false;
   int halves = 1;  // 2 when all the gate's outputs come first, and then all of up's
-
-  // Only a CPU reads these.
   DType scale_dtype = DType::kNone;
   int group = 0;  // inputs that share a scale, in a format of four bits
   const float* row_scales = nullptr;
   const uint8_t* zero_points = nullptr;
+  bool ordered = false;  // `order` is null too while the workspace is measured
   const int32_t* order = nullptr;
   StatusWord* status = nullptr;  // for a bad order
 
@@ -114,6 +115,21 @@ struct ProjectStage {
       lone.slot_rows[slot] = LoneExpert(slot) < 0 ? -1 : slot;
   }
 
+  MOED_HOST_DEVICE bool HasExpert(int row) const {
+    return lone.ids ? LoneExpert(row) >= 0 : row < FirstRow(matrices.experts);
+  }
+  MOED_HOST_DEVICE int ExpertOf(int row) const {
+    if (lone.ids) return LoneExpert(row);
+    return offsets == nullptr ? 0 : LastAtOrBelow(offsets, matrices.experts, row);
+  }
+
+  // The shape of source_copy for 4-bit weights. An order is its expert's own, so with one the copy
+  // has each of the stage's rows, and a version of them all for each half.
+  MOED_HOST_DEVICE int CopiedVersions() const { return matrices.ordered ? matrices.halves : 1; }
+  MOED_HOST_DEVICE int64_t CopiedRows() const {
+    return int64_t{matrices.ordered ? rows : source.rows} * source.planes_per_row();
+  }
+
   Matrices matrices;
   Operand source;
   int rows = 0;                         // the most that the experts can have together
@@ -131,9 +147,9 @@ struct ProjectStage {
 
   // The rest is for the GPU.
 
-  // Optional scratch for `source` in the form that suits large batches on scaled weights. With
-  // `source_scales` it is FP8 with a scale for each row, which doubles the tensor cores' speed.
-  // Otherwise it has CopyRowBytes() for each row and plane.
+  // Scratch for `source` in another form, which an order needs and large batches on scaled weights
+  // gain from. With `source_scales` it is FP8 with a scale for each row, which doubles the tensor
+  // cores' speed. Otherwise it has CopyRowBytes() for each copied row.
   uint8_t* source_copy = nullptr;
   float* source_scales = nullptr;
   // Optional scratch that lets blocks take tiles as they come free. An expert's first projection

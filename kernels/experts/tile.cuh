@@ -127,6 +127,14 @@ __device__ __forceinline__ RowGroup FindGroup(const ProjectStage& stage, const D
   return {.first_row = wanted};
 }
 
+__device__ __forceinline__ int CountGroups(const ProjectStage& stage, const Divisor& group_rows) {
+  return INT32_MAX - FindGroup(stage, group_rows, INT32_MAX).first_row;
+}
+
+inline int64_t MeanInputRows(const ProjectStage& stage) {
+  return int64_t{stage.rows} * PlanesOf(stage) / std::min(stage.matrices.experts, stage.rows);
+}
+
 // The most groups of `size` that a stage can have.
 inline int64_t MostGroups(const ProjectStage& stage, int64_t size) {
   if (stage.lone.ids) return stage.rows;

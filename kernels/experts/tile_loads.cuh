@@ -19,27 +19,15 @@ __device__ __forceinline__ uint32_t Swizzled(uint32_t row, uint32_t byte) {
   return row * kRowBytes + (byte ^ row / (8 / kTwists) % kTwists * kChunkBytes);
 }
 
-// One stage of kRows rows. With kRunChunks, each lane reads whole chunks, and that many of a row in
-// turn. They are staged so that a quad's four lie side by side.
-template <int kRowCount, int kBits, int kSteps, int kRunChunks>
+// One stage of kRows rows.
+template <int kRowCount, int kBits, int kSteps>
 struct StagedRows {
   static constexpr int kRows = kRowCount;
   static constexpr int kRowBytes = kSteps * kStepInputs * kBits / 8;
   static constexpr int kRowChunks = kRowBytes / kChunkBytes;
-  static constexpr int kQuadBytes = 4 * kChunkBytes;
 
   static __device__ __forceinline__ uint32_t Place(uint32_t row, uint32_t byte) {
-    if constexpr (kRunChunks == 0) return Swizzled<kRowBytes>(row, byte);
-    return row * kRowBytes + (byte ^ row % 2 * kQuadBytes % kRowBytes);
-  }
-  // Where in the stage's part of a global row the chunk at `byte` comes from.
-  static __device__ __forceinline__ uint32_t Origin(uint32_t byte) {
-    if constexpr (kRunChunks <= 1) {
-      return byte;
-    } else {
-      const uint32_t within = byte % (kRunChunks * kQuadBytes);
-      return byte - within + within % kQuadBytes * kRunChunks + within / kQuadBytes * kChunkBytes;
-    }
+    return Swizzled<kRowBytes>(row, byte);
   }
 
   __device__ __forceinline__ uint8_t* At(int row, int byte) { return bytes + Place(row, byte); }
@@ -48,11 +36,6 @@ struct StagedRows {
     return [rows = bytes + first * kRowBytes](uint32_t byte) {
       return rows + Place(Lane() / 4, byte);
     };
-  }
-  // This lane's chunk of that number, in the same row.
-  __device__ __forceinline__ Pairs OwnChunk(int first, int number) const {
-    const uint8_t* chunk = QuadRow(first)(number % 2 * kQuadBytes + QuadLane() * kChunkBytes);
-    return BitCast<Pairs>(reinterpret_cast<const uint4*>(chunk)[number / 2 * 8]);
   }
 
   alignas(128) uint8_t bytes[kRows * kRowBytes];
@@ -98,7 +81,7 @@ __device__ __forceinline__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Rows in global memory. A unit is one value, or a byte of two.
+// Rows in global memory. A unit is one value.
 struct GlobalRows {
   const uint8_t* base;
   int64_t row_stride;  // in bytes
@@ -118,7 +101,7 @@ __device__ __forceinline__ void GatherStage(const uint8_t* from, int unit_stride
   for (int byte = threadIdx.x / Staged::kRows * kChunkBytes; byte < Staged::kRowBytes;
        byte += kChunksAtOnce * kChunkBytes) {
     Unit* chunk = reinterpret_cast<Unit*>(to.At(threadIdx.x % Staged::kRows, byte));
-    const int first = Staged::Origin(byte) / kUnit;
+    const int first = byte / kUnit;
     // A whole chunk of bytes at once would take more registers than the multiplying does.
     constexpr int kAtOnce = std::min(kChunkBytes / kUnit, 8);
 #pragma unroll 1
@@ -152,14 +135,14 @@ class RowCopier {
     const int byte = direct ? threadIdx.x % Staged::kRowChunks * kChunkBytes : 0;
     gather_stride_ = Kept(direct ? 0 : from.unit_stride);
     rows_ = rows - first_row;
-    bytes_ = Kept<int>(from.row_bytes - Staged::Origin(byte));
+    bytes_ = Kept<int>(from.row_bytes - byte);
     place_ = Kept(SharedAddress(slots) + Staged::Place(first_row, byte));
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int row = first_row + i * kRowsAtOnce;
       const uint64_t start =
           uint64_t{row < rows ? row_at(row) : 0} * static_cast<uint32_t>(from.row_stride);
-      starts_[i] = Kept(from.base + start + Staged::Origin(byte));
+      starts_[i] = Kept(from.base + start + byte);
     }
   }
 

@@ -7,16 +7,10 @@
 //   kScaled                       whether it has the next two
 //   Scales(matrices, e, output)   a row's scales as they are stored, one for each kScaleInputs
 //   ScalePair(stored)             a scale as Decode takes it
-//   kInRuns                       which of the last two it has
-//
-// Mostly a step is 32 values in a row, and of each eight, lane t takes values 2 t and 2 t + 1:
-//
 //   Decode(row, step, scale, to)  fills to[kTerms]; row(byte) points into a 16-byte chunk
 //
-// With 4 bits, picking values apart would be most of the work. So a lane takes a run, which is a
-// whole chunk and has one scale, and uses it up in kRunSteps steps:
-//
-//   Decode(word, scale)           the values in one word of the run
+// A step is 32 values in a row, and of each eight, lane t takes values 2 t and 2 t + 1. The formats
+// of four bits are in formats/.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -28,8 +22,6 @@ namespace moed::internal {
 
 constexpr int kStepInputs = 32;
 constexpr int kChunkBytes = 16;
-constexpr int kRunSteps = 4;
-constexpr int kRunInputs = 8 * kRunSteps;
 
 struct Pairs {
   uint32_t words[4];
@@ -45,11 +37,27 @@ __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
   return BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(a), BitCast<__nv_bfloat162>(b)));
 }
 
+// The dtype chooses without a branch, which would keep the loads of a thread's rows apart.
+__device__ __forceinline__ float FloatFromBits(uint32_t bits, DType dtype) {
+  const float half = F16ToFloat(bits);
+  return dtype == DType::kF16 ? half : __uint_as_float(bits << (dtype == DType::kF32 ? 0 : 16));
+}
+
 // The nearest BF16 values, and the nearest ones to what those leave over.
 __device__ __forceinline__ void SplitPair(float low, float high, uint32_t& nearest,
                                           uint32_t& rest) {
   nearest = Bf16Pair(low, high);
   rest = Bf16Pair(low - Bf16ToFloat(nearest), high - __uint_as_float(nearest & 0xFFFF0000U));
+}
+
+// Adds 16 products to each of 16 by 8 sums. The words from `word` on hold the factors.
+__device__ __forceinline__ void MultiplyAdd(const Pairs& upper, const Pairs& lower,
+                                            const Pairs& inputs, int word, float* sums) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper.words[word]), "r"(lower.words[word]), "r"(upper.words[word + 1]),
+        "r"(lower.words[word + 1]), "r"(inputs.words[word]), "r"(inputs.words[word + 1]));
 }
 
 template <class Row>
@@ -69,7 +77,6 @@ struct UnscaledWeights {
   static constexpr int kTerms = kValueTerms;
   static constexpr float kSumScale = 1;
   static constexpr bool kScaled = false;
-  static constexpr bool kInRuns = false;
 };
 
 struct Bf16Weights : UnscaledWeights<16, 1> {
@@ -104,16 +111,9 @@ struct F32Weights : UnscaledWeights<32, 2> {
 };
 
 // A narrow code shifted into a BF16 is its value over a huge power of two. The scale makes up for
-// all of that power but kSumScale, which keeps the scale itself in range: weights from 2^-94 to
+// all of that power but this, which keeps the scale itself in range: weights from 2^-94 to
 // 2^33 come out whole.
-template <int kValueBits>
-struct ScaledWeights {
-  static constexpr int kBits = kValueBits;
-  static constexpr int kTerms = 1;
-  static constexpr float kSumScale = 0x1p32F;
-  static constexpr bool kScaled = true;
-  static constexpr bool kInRuns = kBits == 4;
-};
+constexpr float kShiftedSumScale = 0x1p32F;
 
 // Unlike __byte_perm, this can fill a byte with the sign of another.
 __device__ __forceinline__ uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -123,7 +123,12 @@ __device__ __forceinline__ uint32_t PickBytes(uint32_t low, uint32_t high, uint3
 }
 
 // The shifted code is the value over 2^120. The scale and the scaled weight are rounded to BF16.
-struct Fp8Weights : ScaledWeights<8> {
+struct Fp8Weights {
+  static constexpr int kBits = 8;
+  static constexpr int kTerms = 1;
+  static constexpr float kSumScale = kShiftedSumScale;
+  static constexpr bool kScaled = true;
+
   static __device__ __forceinline__ const uint32_t* Scales(const Matrices& matrices, int expert,
                                                            int output) {
     return static_cast<const uint32_t*>(matrices.scales) +
@@ -148,32 +153,6 @@ struct Fp8Weights : ScaledWeights<8> {
                                        : PickBytes(codes.z, codes.w, selector);
       to[0].words[i] = MultiplyPairs(wide << 4 & 0x87F087F0, scale);
     }
-  }
-};
-
-// The shifted code is the value over 2^126.
-struct Mxfp4Weights : ScaledWeights<4> {
-  static __device__ __forceinline__ const uint8_t* Scales(const Matrices& matrices, int expert,
-                                                          int output) {
-    return static_cast<const uint8_t*>(matrices.scales) +
-           (int64_t{expert} * matrices.outputs + output) * (matrices.inputs / kMxfp4Block);
-  }
-  static constexpr int kScaleInputs = kMxfp4Block;
-
-  static __device__ __forceinline__ uint32_t ScalePair(uint32_t stored) {
-    constexpr uint32_t kExponentGain = 126 - 32;
-    return min(stored + kExponentGain, 255U) * 0x00800080;
-  }
-
-  // Each code is put at the top of a byte, and then goes the way of FP8's.
-  static __device__ __forceinline__ Pairs Decode(uint32_t word, uint32_t scale) {
-    Pairs pairs;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t wide = PickBytes(word << 4, word, 0xC480 + i * 0x1111);
-      pairs.words[i] = MultiplyPairs(wide << 2 & 0x81C081C0, scale);
-    }
-    return pairs;
   }
 };
 

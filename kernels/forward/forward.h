@@ -8,11 +8,6 @@ namespace moed {
 
 // All that a checkpoint holds of one MoE block.
 struct LayerWeights {
-  // What keeps the layer from running on a GPU, or null.
-  const char* CpuOnly() const {
-    return experts.CpuOnly() != nullptr ? experts.CpuOnly() : shared.CpuOnly();
-  }
-
   // [E, H] of any float dtype, with a row for each zero expert too. Without it, a call must give
   // ids and weights.
   Tensor gate;

@@ -82,8 +82,6 @@ def load_layer(
     torch_device = _torch_device(device)
     checkpoint = _native.Checkpoint(os.fsencode(path), quantize)
     layer = checkpoint.describe_layer(index)
-    if (cause := layer.pop("cpu_only")) and torch_device and torch_device.type != "cpu":
-        raise NotImplementedError(f"device: layer {index} has {cause}, which runs only on the CPU")
     room = np.empty(layer["weight_bytes"] + _native.LAYER_ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _native.LAYER_ALIGNMENT
     block = room[start : start + layer["weight_bytes"]]

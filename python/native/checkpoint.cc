@@ -47,8 +47,6 @@ nb::dict DescribeLayer(const Checkpoint& checkpoint, int index) {
   described["router"] = AsDict(layer.options.router);
   described["experts"] = AsDict(layer.options.experts);
   described["shared"] = AsDict(layer.options.shared);
-  const char* cpu_only = layer.offsets.CpuOnly();
-  described["cpu_only"] = cpu_only == nullptr ? "" : cpu_only;
   described["tensors"] = tensors;
   return described;
 }

@@ -55,7 +55,6 @@ nb::object Invoke(nb::handle arguments, Mode mode) {
   // Run<Op> would describe the op again, and `call` has already made all of its checks.
   internal::Launcher measure;
   Op::Enqueue(options, inputs, outputs, measure);
-  Check(measure.CheckDevice(call.device().kind));
   call.AllocateOutputs(output_fields, measure.used());
   call.Run([&](const Context& context) {
     return internal::RunStages(context, measure.stages(), [&](internal::Launcher& launcher) {

@@ -11,20 +11,6 @@ namespace {
 
 MOED_DEVICE_SUITE(ExpertsTest);
 
-void KeepTokens(Tensors& in, int first, int count) {
-  for (const char* name : {"x", "ids", "weights"}) in[name] = in[name].Rows(first, count);
-}
-
-double RelativeError(const HostTensor& got, const HostTensor& want) {
-  double error = 0;
-  double size = 0;
-  for (int64_t i = 0; i < want.size(); ++i) {
-    error += std::pow(got[i] - want[i], 2);
-    size += std::pow(want[i], 2);
-  }
-  return std::sqrt(error / size);
-}
-
 // Whether the call is large, and may round its inputs otherwise than a small one: to FP8 on a GPU,
 // and not to integers with AMX.
 bool RoundsOtherwise(const Case<Experts>& call, DeviceKind device) {

@@ -24,7 +24,7 @@ TEST_P(SimdTargetsTest, EachMatches) {
     VerifyRounds(80, RandomQuantize);
     VerifyRounds(80, RandomBlockQuantize);
     VerifyRounds(60, RandomExpertsCall);
-    VerifyRounds(40, RandomCpuExpertsCall);
+    VerifyRounds(40, RandomQuantizedExpertsCall);
     VerifyRounds(40, [](Random& random) { return RandomRouteGradient(random); });
     VerifyRounds(30, RandomRouteWithLosses);
     VerifyRounds(20, RandomLossGradient);

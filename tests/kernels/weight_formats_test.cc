@@ -1,4 +1,4 @@
-// The weight formats that only a CPU runs.
+// INT4, NVFP4 and row scales.
 #include <sys/mman.h>
 
 #include <cmath>
@@ -10,11 +10,20 @@
 namespace moed::test {
 namespace {
 
-class WeightFormatsTest : public DeviceTest {};
-INSTANTIATE_TEST_SUITE_P(, WeightFormatsTest, testing::Values(DeviceKind::kCpu), DeviceName);
+MOED_DEVICE_SUITE(WeightFormatsTest);
 
-TEST_P(WeightFormatsTest, ExpertsMatches) { VerifyRounds(250, RandomCpuExpertsCall); }
-TEST_P(WeightFormatsTest, ForwardMatches) { VerifyRounds(60, RandomCpuForward); }
+// As Kimi K2 is stored, for which a GPU has a decoder of its own.
+void MakeSymmetric(Tensors& in) {
+  for (const std::string name : {"gate_up", "down"}) {
+    HostTensor& scales = in[name + "_scales"];
+    scales = HostTensor::Of(DType::kBF16, scales.shape(), scales.Values());
+    in.erase(name + "_zero_points");
+    in.erase(name + "_order");
+  }
+}
+
+TEST_P(WeightFormatsTest, ExpertsMatches) { VerifyRounds(250, RandomQuantizedExpertsCall); }
+TEST_P(WeightFormatsTest, ForwardMatches) { VerifyRounds(60, RandomQuantizedForward); }
 
 // Worked out by hand. Up has one row that is not zero, and down sums the squares.
 TEST_P(WeightFormatsTest, Int4HasItsKnownValues) {
@@ -46,7 +55,7 @@ TEST_P(WeightFormatsTest, ATokenDependsOnNoOtherEvenIfThatIsNotFinite) {
     const HostTensor whole = Get(call)["x"];
     EXPECT_TRUE(std::isnan(whole[7]));
     const int count = random.Int(1, 9);
-    for (const char* name : {"x", "ids", "weights"}) call.in[name] = call.in[name].Rows(1, count);
+    KeepTokens(call.in, 1, count);
     EXPECT_TRUE(Get(call)["x"] == whole.Rows(1, count));
     return Verify(device(), call, {});
   });
@@ -54,6 +63,7 @@ TEST_P(WeightFormatsTest, ATokenDependsOnNoOtherEvenIfThatIsNotFinite) {
 
 // Each tensor ends where the readable memory does, and has rows that end within a vector.
 TEST_P(WeightFormatsTest, NothingIsReadPastATensor) {
+  if (GetParam() != DeviceKind::kCpu) GTEST_SKIP() << "only a CPU has pages to guard";
   constexpr size_t kRoom = 1 << 20;
   constexpr size_t kBytes = 32 * kRoom;
   const std::shared_ptr<void> mapping(
@@ -82,14 +92,34 @@ TEST_P(WeightFormatsTest, NothingIsReadPastATensor) {
   });
 }
 
-TEST_P(WeightFormatsTest, AGpuCallIsRefusedBeforeItLaunches) {
-  ForRounds(20, [&](Random& random) {
-    const Case<Experts> call = RandomCpuExpertsCall(random);
-    if (call.inputs().x.shape[0] == 0) return absl::OkStatus();
-    const Experts::Outputs outputs = *Experts::Describe(call.options, call.inputs());
-    const absl::Status status =
-        moed::Run<Experts>(call.options, call.inputs(), outputs, {.device = DeviceKind::kCuda});
-    EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
+// On a GPU these batches go through each shape of tile and each way of sharing them out, the ring
+// of stages goes round, and misaligned weights are loaded as they are on other GPUs than Hopper.
+TEST_P(WeightFormatsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
+  const bool on_cpu = GetParam() == DeviceKind::kCpu;
+  ForRounds(on_cpu ? 4 : 60, [&](Random& random) {
+    const DType format = random.Pick({kInt4, kInt4, kInt4, kNvfp4, DType::kU8});
+    int tokens = on_cpu ? 70 : random.Int(300, 900);
+    LayerSizes sizes{tokens, 2, 12, 32 * random.Int(20, 64), 32 * random.Int(3, 12)};
+    if (random.OneIn(2)) std::swap(sizes.hidden, sizes.inner);
+    const DType dtype = random.OneIn(4) ? DType::kF16 : DType::kBF16;
+    Case<Experts> call = MakeExperts(random, format, dtype, sizes, {.interleaved = random.OneIn(3)},
+                                     random.Pick({Load::kEven, Load::kSkewed}));
+    if (format == kInt4 && random.OneIn(3)) MakeSymmetric(call.in);
+    HostTensor earlier = Get(call)["x"];
+    EXPECT_TRUE(earlier == Get(call, {.misaligned = true, .seed = random.Bits()})["x"]);
+    while (tokens > 1) {
+      KeepTokens(call.in, 1, tokens = CeilDiv(tokens, 5));
+      const HostTensor got = Get(call)["x"];
+      if (!(got == earlier.Rows(1, tokens))) {
+        return absl::DataLossError(std::to_string(tokens) + " tokens differ from a larger batch's");
+      }
+      earlier = got;
+    }
+    call.options.x_dtype = DType::kF32;
+    EXPECT_LT(RelativeError(earlier, reference::Compute(call.options, call.inputs())["x"]),
+              dtype == DType::kF16 ? 5e-4
+              : on_cpu             ? 2e-2
+                                   : 1e-2);
     return absl::OkStatus();
   });
 }

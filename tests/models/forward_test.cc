@@ -101,10 +101,6 @@ TEST_P(CheckpointForward, GivesTheAnswersOfEachFormatsLibrary) {
     const LoadedLayer loaded(checkpoint, 1);
     const DraftTensor stored = ReadTensors(model + "/../in.safetensors").at("x");
     const HostTensor x(ViewOf(stored));
-    if (GetParam() == DeviceKind::kCuda && loaded.layer.offsets.CpuOnly() != nullptr) {
-      EXPECT_TRUE(absl::IsUnimplemented(RunLayer(*device_, loaded, x.view()).status()));
-      continue;
-    }
     const DraftTensor answer = ReadTensors(model + "/../want.safetensors").at("x");
     const std::vector<double> want = HostTensor(ViewOf(answer)).Values();
     EXPECT_LT(RelativeError(Value(RunLayer(*device_, loaded, x.view())), want), 2e-2);

@@ -350,6 +350,10 @@ def test_a_server_quantizes_as_the_library_does(quantize, most_error, serve_mode
         moed.torch.load_remote(model, [plain.unix, quantized.unix])
 
 
-def test_a_gpu_refuses_what_only_a_cpu_runs(cuda):
-    with pytest.raises(NotImplementedError, match="INT4, which runs only on the CPU"):
-        moed.load_layer(model_of("deepseek-v3-int4"), 1, cuda)
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+def test_a_gpu_runs_what_was_quantized_on_loading(quantize, cuda):
+    model = model_of("granite")
+    on_cpu = moed.load_layer(model, 1, quantize=quantize)
+    x = torch.randn(9, on_cpu.hidden_size, generator=torch.Generator().manual_seed(1))
+    got = moed.load_layer(model, 1, cuda, quantize=quantize)(x.to(cuda)).x
+    assert relative_error(got.cpu(), on_cpu(x).x) < 5e-3

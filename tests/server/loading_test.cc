@@ -143,11 +143,6 @@ TEST(StartUp, AModelThatDoesNotFitIsRefusedWithAWayToSplitIt) {
                   .Exits(1, "--model: does not fit on cpu"));
 }
 
-TEST(StartUp, AGpuRefusesAFormatThatOnlyACpuRuns) {
-  EXPECT_TRUE(Moed({kOnFakeDevice, kAnyPort, ModelFlag(LayerCase{"deepseek-v3-int4"}.model())})
-                  .Exits(1, "layer 1 has an expert in INT4, which runs only with --device=cpu"));
-}
-
 TEST(StartUp, ABadCheckpointOrChoiceOfLayersIsNamed) {
   const Folder folder;
   const std::string broken = folder.Path("broken");

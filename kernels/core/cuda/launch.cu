@@ -23,7 +23,7 @@ cudaError_t TryLaunch(const CudaQueue& queue, const void* kernel, const Grid& gr
   if (shared_bytes > kSharedBytesWithoutOptIn) {
     // A kernel always gets the same value, so that threads cannot lower it under each other.
     const int most =
-        grid.shared_bytes > kSharedBytesEverywhere ? kSharedBytesOnHopper : kSharedBytesEverywhere;
+        grid.shared_bytes > kSharedBytesEverywhere ? MostSharedBytes() : kSharedBytesEverywhere;
     const cudaError_t error =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most + 1);
     if (error != cudaSuccess) return error;
@@ -55,6 +55,9 @@ int DeviceAttribute(cudaDeviceAttr attribute) {
   if (cudaGetDevice(&device) == cudaSuccess) cudaDeviceGetAttribute(&value, attribute, device);
   return value;
 }
+
+// It leaves room for the bit that AwaitPreviousKernel reads.
+int MostSharedBytes() { return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 16; }
 
 void LaunchUntyped(CudaQueue& queue, const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks == 0 || queue.error != nullptr) return;

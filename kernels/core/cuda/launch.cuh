@@ -10,10 +10,12 @@ namespace moed::internal {
 
 // The dynamic shared memory that a block can have on every supported GPU.
 constexpr int kSharedBytesEverywhere = 98 << 10;
-constexpr int kSharedBytesOnHopper = (227 << 10) - 16;
 
 // Of the current device; 0 where there is none.
 int DeviceAttribute(cudaDeviceAttr attribute);
+
+// The dynamic shared memory that a block without any other can have on the current device.
+int MostSharedBytes();
 
 struct Grid {
   int64_t blocks = 1;

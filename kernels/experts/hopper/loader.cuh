@@ -14,8 +14,7 @@ template <class Shape>
 class TileOrder {
  public:
   __device__ __forceinline__ explicit TileOrder(const Call& call)
-      : call_(call),
-        groups_(INT32_MAX - FindGroup(call.stage, call.group_rows, INT32_MAX).first_row) {}
+      : call_(call), groups_(CountGroups(call.stage, call.group_rows)) {}
 
   __device__ __forceinline__ PairTile Current() const {
     if (number_ >= groups_ * call_.column_tiles) return {};
@@ -78,8 +77,7 @@ __device__ __forceinline__ void StartWeights(const Call& call, const PairTile& t
   }
 }
 
-// A stage takes four bytes of a row's scales in either format. MXFP4's need not be aligned, so the
-// first stage has the two words around them, and each later one the next word.
+// A stage takes one of a row's scales.
 template <class Shape>
 class ScaleLoader {
  public:
@@ -93,11 +91,7 @@ class ScaleLoader {
         const int pair = tile.first_pair + own * Shape::kSlabs + slab;
         const int output =
             OutputOfPair(stage, min(pair, stage.matrices.outputs / 2 - 1), threadIdx.x / 8 % 2);
-        const auto* scales = Format::Scales(stage.matrices, tile.expert, output);
-        const int offset = reinterpret_cast<uintptr_t>(scales) % 4;
-        words_[slab] = reinterpret_cast<const uint8_t*>(scales) - offset;
-        bytes_[slab] =
-            offset + CeilDiv(stage.matrices.inputs, Format::kScaleInputs) * sizeof(*scales);
+        rows_[slab] = Format::Scales(stage.matrices, tile.expert, output);
       }
     }
 #pragma unroll
@@ -111,14 +105,9 @@ class ScaleLoader {
   __device__ __forceinline__ void Start(const ProjectStage& stage, int number, bool last,
                                         uint8_t* to) const {
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      if (word < kWords - 1 && number > 0) continue;
-      const int at = 4 * (number + word);
-#pragma unroll
-      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        StartWordCopy(SharedAddress(to) + 8 * (slab * kLoaders + threadIdx.x) + 4 * word,
-                      words_[slab] + at, bytes_[slab] - at);
-      }
+    for (int slab = 0; slab < (Format::kScaled ? Shape::kSlabs : 0); ++slab) {
+      StartWordCopy(SharedAddress(to) + 4 * (slab * kLoaders + threadIdx.x),
+                    reinterpret_cast<const uint8_t*>(rows_[slab] + number), 4);
     }
 #pragma unroll
     for (int i = 0; i < kInputScales; ++i) {
@@ -130,11 +119,9 @@ class ScaleLoader {
   }
 
  private:
-  static constexpr int kWords = Format::kScaled ? 8 / Format::kBits : 0;
   static constexpr int kInputScales = Shape::kFp8Inputs ? 2 : 0;
 
-  const uint8_t* words_[Shape::kSlabs] = {};
-  int bytes_[Shape::kSlabs] = {};
+  const uint32_t* rows_[Shape::kSlabs] = {};
   int source_rows_[2];
 };
 

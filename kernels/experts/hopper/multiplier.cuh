@@ -3,20 +3,23 @@
 #pragma once
 
 #include "moed/kernels/experts/hopper/multiply.cuh"
-#include "moed/kernels/experts/hopper/sum_writer.cuh"
 #include "moed/kernels/experts/hopper/weight_reader.cuh"
 
 namespace moed::internal::hopper {
+
+template <class Shape>
+using Writer = PairWriter<typename Shape::Format, Shape::kSlabs, Shape::kMostInputRows>;
+template <class Shape>
+using Sums = typename Writer<Shape>::Sums;
 
 // Multiplies the first kRows input rows of a tile's stages.
 template <class Shape, int kRows>
 class TileMultiplier {
  public:
-  __device__ __forceinline__ TileMultiplier(const Call& call, const PairTile& tile, Ring& ring,
-                                            Sums<Shape>& sums)
+  __device__ __forceinline__ TileMultiplier(const Call& call, Ring& ring, Sums<Shape>& sums)
       : call_(call), ring_(ring), sums_(sums) {
 #pragma unroll
-    for (int i = 0; i < 2 * Shape::kSlabs; ++i) readers_[i] = {call.stage, tile, i / 2, i % 2};
+    for (int i = 0; i < 2 * Shape::kSlabs; ++i) readers_[i] = {call.stage, i / 2, i % 2};
   }
 
   __device__ __forceinline__ void Run(const uint8_t* stages, Cursor& cursor) {
@@ -29,7 +32,7 @@ class TileMultiplier {
       const uint8_t* weights = stages + cursor.slot * call_.stage_bytes;
       const uint8_t* panels = weights + Shape::kWeightBytes;
       const uint8_t* scales = panels + Shape::kPanels * call_.panel_bytes;
-      for (auto& reader : readers_) reader.LoadScales(scales, number == 0);
+      for (auto& reader : readers_) reader.LoadScale(scales);
       if constexpr (Shape::kFp8Inputs) {
 #pragma unroll
         for (int slab = 0; slab < Shape::kSlabs; ++slab) AddFp8(slab, weights, panels);
@@ -41,7 +44,9 @@ class TileMultiplier {
       }
       held_slot_ = cursor.slot;
       // With few rows the products are done at once, and the loaders need the stage back.
-      if constexpr (Shape::kFp8Inputs || (Shape::kAsStored && kRows <= 32)) Drain();
+      if constexpr (Shape::kFp8Inputs || Shape::kBlocksPerSm == 2 ||
+                    (Shape::kAsStored && kRows <= 32))
+        Drain();
     }
     Drain();
     ForEachSum([](float& sum) { Pin(sum); });
@@ -56,8 +61,7 @@ class TileMultiplier {
   }
 
   __device__ __forceinline__ void Release() {
-    __syncwarp();  // one lane arrives for the reads of all
-    if (held_slot_ >= 0 && Lane() == 0) ring_.empty[held_slot_].Arrive();
+    if (held_slot_ >= 0) ring_.empty[held_slot_].ArriveForWarp();
     held_slot_ = -1;
   }
 
@@ -68,13 +72,13 @@ class TileMultiplier {
 
   // The 64 rows of a slab that this group of four warps has.
   static __device__ __forceinline__ uint64_t OwnRows(const uint8_t* weights) {
-    return DescribeRows(weights) +
+    return DescribeRows(SharedAddress(weights)) +
            FromLane(OwnPair() / 32, 0) * (Shape::kSlabBytes / 2 / kChunkBytes);
   }
 
   __device__ __forceinline__ void AddStored(const uint8_t* weights, const uint8_t* panel) {
     const uint64_t rows = OwnRows(weights);
-    const uint64_t inputs = DescribeRows(panel);
+    const uint64_t inputs = DescribeRows(SharedAddress(panel));
     BeginMultiplies();
 #pragma unroll
     for (int i = 0; i < 4 * Shape::kSlabs; ++i) {
@@ -91,7 +95,7 @@ class TileMultiplier {
   // While one group of warps scales its sums, the other has the tensor cores.
   __device__ __forceinline__ void AddFp8(int slab, const uint8_t* weights, const uint8_t* panel) {
     const uint64_t rows = OwnRows(weights) + slab * Shape::kSlabBytes / kChunkBytes;
-    const uint64_t inputs = DescribeRows(panel);
+    const uint64_t inputs = DescribeRows(SharedAddress(panel));
     BeginMultiplies();
 #pragma unroll
     for (int chunk = 0; chunk < 8; chunk += 2) {
@@ -120,29 +124,28 @@ class TileMultiplier {
 
   // Decodes a part of the stage while the tensor cores multiply the part before.
   __device__ __forceinline__ void AddDecoded(const uint8_t* weights, const uint8_t* panels) {
-    constexpr int kPartSteps = Shape::kBlocksPerSm * Shape::kSlabs == 2 ? 1 : Shape::kSteps / 2;
+    static_assert(Shape::kSlabs == 1);
+    constexpr int kPartSteps = Shape::kBlocksPerSm == 2 ? 1 : Shape::kSteps / 2;
 #pragma unroll
-    for (int part = 0; part < Shape::kSlabs * Shape::kSteps / kPartSteps; ++part) {
-      const int slab = part % Shape::kSlabs;
-      const int first_step = part / Shape::kSlabs * kPartSteps;
+    for (int first_step = 0; first_step < Shape::kSteps; first_step += kPartSteps) {
       Pairs decoded[kPartSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kPartSteps; ++i) {
-        Pairs& pairs = decoded[i / 2][i % 2] =
-            readers_[2 * slab + i % 2].Decode(weights, first_step + i / 2);
+        Pairs& pairs = decoded[i / 2][i % 2] = readers_[i % 2].Decode(weights, first_step + i / 2);
         for (uint32_t& word : pairs.words) Pin(word);
       }
       BeginMultiplies();
-      const uint64_t inputs = DescribeRows(panels + first_step / 2 * call_.panel_bytes);
+      const uint64_t inputs =
+          DescribeRows(SharedAddress(panels) + first_step / 2 * call_.panel_bytes);
 #pragma unroll
       for (int i = 0; i < 2 * kPartSteps; ++i) {
         const int chunk = (2 * first_step + i) * 2 % 8;
         Multiply<kRows>::StartDecoded(decoded[i / 2][0], decoded[i / 2][1], i % 2 * 2,
-                                      inputs + chunk, sums_[slab]);
+                                      inputs + chunk, sums_[0]);
       }
       CommitMultiplies();
       AwaitMultiplies<1>();
-      if (part == 0) Release();
+      if (first_step == 0) Release();
     }
   }
 
@@ -159,9 +162,7 @@ class TileMultiplier {
 template <class Shape, int kRows = kRowUnit, class Work>
 __device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
   if constexpr (kRows < Shape::kMostInputRows) {
-    constexpr int kNext =
-        kRows +
-        (Shape::kAsStored || kRows < (Shape::kSlabs == 2 ? 64 : 32) ? kRowUnit : 2 * kRowUnit);
+    constexpr int kNext = kRows + (Shape::kAsStored || kRows < 32 ? kRowUnit : 2 * kRowUnit);
     if (input_rows > kRows) return WithCoveringSize<Shape, kNext>(input_rows, work);
   }
   work(std::integral_constant<int, kRows>());
@@ -180,10 +181,10 @@ __device__ __forceinline__ void MultiplyTiles(const Call& call, const uint8_t* s
       *field = FromLane(*field, 0);
     }
     if (tile.rows == 0) return;
-    const SumWriter<Shape> writer(call.stage, tile);
+    const Writer<Shape> writer(call.stage, tile, tile.first_pair + Shape::kSlabs * OwnPair());
     Sums<Shape> sums;
     WithCoveringSize<Shape>(tile.rows * PlanesOf(call.stage), [&](auto size) {
-      TileMultiplier<Shape, decltype(size)::value>(call, tile, ring, sums).Run(stages, cursor);
+      TileMultiplier<Shape, decltype(size)::value>(call, ring, sums).Run(stages, cursor);
     });
     writer.Write(sums);
     __syncwarp();

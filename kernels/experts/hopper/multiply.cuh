@@ -2,15 +2,15 @@
 // to kRows / 2 sums a thread. Sum 4 n + 2 half + i belongs to input row 8 n + 2 QuadLane() + i.
 #pragma once
 
-#include "moed/kernels/experts/hopper/instructions.cuh"
+#include "moed/kernels/experts/tile_loads.cuh"
 
 namespace moed::internal::hopper {
 
 // Names swizzled rows of 128 bytes to a multiplication. Adding n moves it on by n chunks.
-__device__ __forceinline__ uint64_t DescribeRows(const void* rows) {
+__device__ __forceinline__ uint64_t DescribeRows(uint32_t rows) {
   constexpr uint64_t kEightRowsApart = uint64_t{8 * 128 / kChunkBytes} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return SharedAddress(rows) % (256 << 10) / kChunkBytes | 1 << 16 | kEightRowsApart | kSwizzle128;
+  return rows % (256 << 10) / kChunkBytes | 1 << 16 | kEightRowsApart | kSwizzle128;
 }
 
 // An instruction names each of its registers, so each size is spelled out.

@@ -1,14 +1,13 @@
 // What a block's loading warps and multiplying warps agree on: the shape of a tile, and a ring of
 // stages in shared memory.
 //
-// A tile has one or two slabs of 64 pairs of weight rows. A pair is the g and u of one column, or
-// else two neighbouring columns, and one thread ends up with both of its sums. With two slabs the
+// A tile has one or two slabs of 64 pairs of weight rows. With two slabs the
 // pairs alternate between them, so that a thread stores neighbours.
 #pragma once
 
 #include "moed/kernels/core/cuda/launch.cuh"
-#include "moed/kernels/experts/hopper/instructions.cuh"
-#include "moed/kernels/experts/tile.cuh"
+#include "moed/kernels/experts/hopper/tensor_map.cuh"
+#include "moed/kernels/experts/pair_writer.cuh"
 
 namespace moed::internal::hopper {
 
@@ -27,7 +26,7 @@ struct Fp8WeightsAndInputs : Fp8Weights {
   static constexpr float kSumScale = 1;
 };
 
-// A stage holds the slabs, then panels of input rows, then two words of scales for each weight row,
+// A stage holds the slabs, then panels of input rows, then a scale for each weight row,
 // then one for each input row. Each eight pairs are staged as their eight first rows and then their
 // eight second rows.
 template <class WeightFormat, int kInputRows, int kSlabCount = 1>
@@ -47,8 +46,8 @@ struct TileShape {
   static constexpr int kRowBytes = kInputs * Format::kBits / 8;
   static constexpr int kSlabBytes = 2 * kSlabPairs * kRowBytes;
   static constexpr int kWeightBytes = kSlabs * kSlabBytes;
-  static constexpr int kWeightScaleBytes = Format::kScaled ? 2 * kPairs * 8 : 0;
-  static constexpr int kScaleBytes = kWeightScaleBytes + (kFp8Inputs ? 1024 : 0);
+  static constexpr int kWeightScaleBytes = Format::kScaled ? 2 * kPairs * 4 : 0;
+  static constexpr int kScaleBytes = RoundUp(kWeightScaleBytes + (kFp8Inputs ? 1024 : 0), 1024);
 
   // Few rows need few registers, and then a second block hides the first one's waits.
   static constexpr int kBlocksPerSm = kInputRows <= kFewInputRows ? 2 : 1;
@@ -58,7 +57,7 @@ struct TileShape {
 struct Call {
   CUtensorMap slabs[2];
   ProjectStage stage;
-  // The input rows, with a row for each plane. For scaled weights they are the stage's scratch.
+  // The input rows, with a row for each plane. In FP8 they are the stage's scratch.
   const uint8_t* inputs;
   int input_row_bytes;
   Divisor group_rows;
@@ -81,24 +80,7 @@ struct Ring {
   uint32_t next_tile[2];
 };
 
-// A place in the ring.
-struct Cursor {
-  __device__ __forceinline__ void Advance(int stages) {
-    if (++slot < stages) return;
-    slot = 0;
-    parity ^= 1;
-  }
-
-  int slot = 0;
-  uint32_t parity = 0;
-};
-
 // Which of a slab's pairs a multiplying thread has.
 __device__ __forceinline__ int OwnPair() { return (threadIdx.x - kLoaders) / 4; }
-
-// The matrix row that is the first (0) or the second (1) of a pair.
-__device__ __forceinline__ int OutputOfPair(const ProjectStage& stage, int pair, int half) {
-  return stage.matrices.halves == 2 ? half * stage.width() + pair : 2 * pair + half;
-}
 
 }  // namespace moed::internal::hopper

@@ -5,7 +5,7 @@
 namespace moed::internal {
 
 // Launches the stage with Hopper's own instructions. False, with nothing done, on another GPU, for
-// F16 or F32 weights, and for rows that tensor copies cannot address.
+// weights other than BF16 and FP8, and for rows that tensor copies cannot address.
 bool TryProjectOnHopper(const ProjectStage& stage, CudaQueue& queue);
 
 }  // namespace moed::internal

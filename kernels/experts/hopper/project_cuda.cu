@@ -8,7 +8,6 @@
 #include "moed/kernels/experts/hopper/multiplier.cuh"
 #include "moed/kernels/experts/hopper/narrow_inputs.cuh"
 #include "moed/kernels/experts/hopper/project.h"
-#include "moed/kernels/experts/hopper/run_inputs.cuh"
 
 namespace moed::internal {
 namespace hopper {
@@ -27,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
     ring.empty[threadIdx.x].Initialize(kMultiplierWarps);
     FenceAsyncUnits();
   } else if (threadIdx.x - kWarpSize < Shape::kSlabs) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&call.slabs[threadIdx.x - kWarpSize]));
+    PrefetchMap(call.slabs[threadIdx.x - kWarpSize]);
   }
   __syncthreads();
   // The shuffle tells the compiler that a warp does not diverge here.
@@ -41,23 +40,11 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
 #endif
 }
 
-// The driver is found at run time, so its functions cannot be linked.
-decltype(&cuTensorMapEncodeTiled) FindMapEncoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-  cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 // The axes are a row's bytes, eight of the slab's pairs, a pair's two rows, runs of eight pairs,
 // and the experts. For transposed matrices they are a row's bytes, the inputs, two of size one, and
 // the experts.
 template <class Shape>
 bool MapSlab(const Matrices& matrices, int slab, CUtensorMap& map) {
-  static const auto encode = FindMapEncoder();
   const cuuint64_t experts = matrices.experts;
   const cuuint64_t outputs = matrices.outputs;
   const cuuint64_t inputs = matrices.inputs;
@@ -73,21 +60,11 @@ bool MapSlab(const Matrices& matrices, int slab, CUtensorMap& map) {
     strides = {2 * outputs, outputs * row, outputs * row, outputs * row};
     box = {2 * kSlabPairs, Shape::kInputs, 1, 1, 1};
   }
-  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
-  auto* start = static_cast<std::byte*>(const_cast<void*>(matrices.values)) + slab * pair;
-  return encode != nullptr &&
-         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 5, start, sizes.data(), strides.data(),
-                box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                Shape::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return MapBytes(static_cast<const std::byte*>(matrices.values) + slab * pair, sizes, strides, box,
+                  map);
 }
 
 int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
-
-int64_t MeanInputRows(const ProjectStage& stage) {
-  return int64_t{stage.rows} * PlanesOf(stage) / std::min(stage.matrices.experts, stage.rows);
-}
 
 // The most input rows in tiles of `pairs` that still give each SM a tile.
 int64_t FillingInputRows(const ProjectStage& stage, int pairs) {
@@ -115,10 +92,8 @@ bool TryProject(const ProjectStage& stage, CudaQueue& queue) {
   const int panel_bytes = input_rows * kPanelRowBytes;
   const int stage_bytes = Shape::kWeightBytes + Shape::kPanels * panel_bytes + Shape::kScaleBytes;
   GlobalRows inputs = InputRowsOf(stage.source);
-  if constexpr (Shape::kFp8Inputs || Shape::Format::kInRuns) {
-    inputs = {.base = stage.source_copy,
-              .row_bytes = Shape::kFp8Inputs ? stage.source.width : stage.source.CopyRowBytes()};
-  }
+  if constexpr (Shape::kFp8Inputs)
+    inputs = {.base = stage.source_copy, .row_bytes = stage.source.width};
   if (!AlignedTo16(0, inputs.base)) return false;
   Call call{.stage = stage,
             .inputs = inputs.base,
@@ -133,11 +108,7 @@ bool TryProject(const ProjectStage& stage, CudaQueue& queue) {
   for (int slab = 0; slab < Shape::kSlabs; ++slab) {
     if (!MapSlab<Shape>(matrices, slab, call.slabs[slab])) return false;
   }
-  if constexpr (Shape::kFp8Inputs) {
-    NarrowInputs(stage, queue);
-  } else if constexpr (Shape::Format::kInRuns) {
-    CopyInputsInRuns(stage, queue);
-  }
+  if constexpr (Shape::kFp8Inputs) NarrowInputs(stage, queue);
   const int64_t blocks = std::min<int64_t>(most_tiles, Shape::kBlocksPerSm * Multiprocessors());
   Launch(queue, ProjectKernel<Shape>, {blocks, kThreads, Shape::kRingOffset + sizeof(Ring)}, call);
   return true;
@@ -176,28 +147,12 @@ bool TryFp8(const ProjectStage& stage, CudaQueue& queue) {
   return TryProject<TileShape<Fp8WeightsAndInputs, 192>>(stage, queue);
 }
 
-// With few rows, decoding is most of the work, and the general kernel spends less beside it.
-bool TryMxfp4(const ProjectStage& stage, CudaQueue& queue) {
-  if (stage.source_copy == nullptr || !WantsTwoSlabs(stage, 16)) return false;
-  // The larger shape leaves too few registers to decode while it multiplies, as ptxas notes.
-  return MeanInputRows(stage) < 72 ? TryProject<TileShape<Mxfp4Weights, 96, 2>>(stage, queue)
-                                   : TryProject<TileShape<Mxfp4Weights, 160, 2>>(stage, queue);
-}
-
-#ifdef MOED_WITH_SM90A
-constexpr bool kCompiled = true;
-#else
-constexpr bool kCompiled = false;
-#endif
-
 bool TryAnyFormat(const ProjectStage& stage, CudaQueue& queue) {
   switch (stage.matrices.dtype) {
     case DType::kBF16:
       return TryBf16(stage, queue);
     case DType::kF8E4M3:
       return TryFp8(stage, queue);
-    case DType::kU8:
-      return TryMxfp4(stage, queue);
     default:
       return false;
   }
@@ -207,8 +162,7 @@ bool TryAnyFormat(const ProjectStage& stage, CudaQueue& queue) {
 }  // namespace hopper
 
 bool TryProjectOnHopper(const ProjectStage& stage, CudaQueue& queue) {
-  return hopper::kCompiled && DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
-         stage.matrices.outputs % 16 == 0 &&
+  return hopper::Runs() && stage.matrices.outputs % 16 == 0 &&
          reinterpret_cast<uintptr_t>(stage.matrices.scales) % 4 == 0 &&
          hopper::TryAnyFormat(stage, queue);
 }

@@ -25,8 +25,7 @@ std::string WaysToFit(std::span<const CheckpointLayer> layers, uint64_t room,
                          layers[fitting - 1].index, " fits here.");
   if (!device.shares_host_memory) advice += " --device=cpu serves from the host's memory instead.";
   if (!layers[0].offsets.experts.down.scales) {
-    advice += device.shares_host_memory ? " --quantize=fp8 or int4 makes the experts smaller."
-                                        : " --quantize=fp8 makes the experts smaller.";
+    advice += " --quantize=fp8 or int4 makes the experts smaller.";
   }
   return advice + " --shard=I/N splits each layer's experts among N servers.";
 }
@@ -36,15 +35,7 @@ std::string WaysToFit(std::span<const CheckpointLayer> layers, uint64_t room,
 absl::StatusOr<Residents> FitOnDevice(std::span<const CheckpointLayer> layers, Device& device,
                                       const Limits& limits) {
   uint64_t weights = 0;
-  for (const CheckpointLayer& layer : layers) {
-    const char* cpu_only = layer.offsets.CpuOnly();
-    if (cpu_only != nullptr && !device.info().shares_host_memory) {
-      return absl::UnimplementedError(absl::StrCat("--model: layer ", layer.index, " has ",
-                                                   cpu_only,
-                                                   ", which runs only with --device=cpu"));
-    }
-    weights += ResidentBytes(layer);
-  }
+  for (const CheckpointLayer& layer : layers) weights += ResidentBytes(layer);
   const uint64_t lanes = limits.lanes * Lane::kDeviceBytes;
   const uint64_t working = lanes + kLeastSpareBytes;
   device.Activate();

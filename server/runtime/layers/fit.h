@@ -17,7 +17,7 @@ inline uint64_t ResidentBytes(const CheckpointLayer& layer) {
 }
 
 // RESOURCE_EXHAUSTED, with the flags that would help, unless the device's free memory holds the
-// layers and leaves room to run calls. UNIMPLEMENTED for a format that the device cannot run.
+// layers and leaves room to run calls.
 absl::StatusOr<Residents> FitOnDevice(std::span<const CheckpointLayer> layers, Device& device,
                                       const Limits& limits);
 

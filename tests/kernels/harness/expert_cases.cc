@@ -215,7 +215,7 @@ Case<Forward> RandomForward(Random& random) {
   return RandomForwardIn(random, RandomWeightFormat(random));
 }
 
-Case<Experts> RandomCpuExpertsCall(Random& random) {
+Case<Experts> RandomQuantizedExpertsCall(Random& random) {
   if (!random.OneIn(4)) return RandomExpertsCallIn(random, random.Pick({kInt4, kInt4, kNvfp4}));
   Case<Experts> call = RandomExpertsCall(random);
   for (const std::string name : {"gate_up", "down"}) {
@@ -226,8 +226,22 @@ Case<Experts> RandomCpuExpertsCall(Random& random) {
   return call;
 }
 
-Case<Forward> RandomCpuForward(Random& random) {
+Case<Forward> RandomQuantizedForward(Random& random) {
   return RandomForwardIn(random, random.Pick({kInt4, kNvfp4}));
+}
+
+void KeepTokens(Tensors& in, int first, int count) {
+  for (const char* name : {"x", "ids", "weights"}) in[name] = in[name].Rows(first, count);
+}
+
+double RelativeError(const HostTensor& got, const HostTensor& want) {
+  double error = 0;
+  double size = 0;
+  for (int64_t i = 0; i < want.size(); ++i) {
+    error += std::pow(got[i] - want[i], 2);
+    size += std::pow(want[i], 2);
+  }
+  return std::sqrt(error / size);
 }
 
 }  // namespace moed::test

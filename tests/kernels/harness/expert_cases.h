@@ -11,7 +11,7 @@ namespace moed::test {
 constexpr DType kWeightFormats[] = {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3,
                                     DType::kU8};
 
-// The formats that only a CPU runs. Each INT4 stack draws its groups, zero points and order.
+// Each INT4 stack draws its groups, zero points and order.
 constexpr DType kInt4 = DType::kI32;
 constexpr DType kNvfp4 = DType::kI8;
 
@@ -37,7 +37,12 @@ Case<Forward> MakeForward(Random& random, DType format, DType dtype, const Layer
 Case<Experts> RandomExpertsCall(Random& random);
 Case<Forward> RandomForward(Random& random);
 // In INT4 or NVFP4, or with a scale for each row.
-Case<Experts> RandomCpuExpertsCall(Random& random);
-Case<Forward> RandomCpuForward(Random& random);
+Case<Experts> RandomQuantizedExpertsCall(Random& random);
+Case<Forward> RandomQuantizedForward(Random& random);
+
+// Cuts a call of Experts down to some of its tokens.
+void KeepTokens(Tensors& in, int first, int count);
+
+double RelativeError(const HostTensor& got, const HostTensor& want);
 
 }  // namespace moed::test

@@ -1,11 +1,9 @@
-// Hopper's barriers in shared memory, and its tensor copies.
+// Barriers in shared memory, for a ring of stages that some warps fill and others empty.
 #pragma once
-
-#include <cuda.h>
 
 #include "moed/kernels/experts/tile_loads.cuh"
 
-namespace moed::internal::hopper {
+namespace moed::internal {
 
 // A phase ends when `arrivals` threads have arrived and the bytes that they announced have too.
 class Barrier {
@@ -16,6 +14,11 @@ class Barrier {
   }
   __device__ __forceinline__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+  // One lane arrives for the reads of all.
+  __device__ __forceinline__ void ArriveForWarp() {
+    __syncwarp();
+    if (Lane() == 0) Arrive();
   }
   __device__ __forceinline__ void ArriveAndExpect(int bytes) {
     asm volatile(
@@ -33,7 +36,12 @@ class Barrier {
     asm volatile(
         "{\n"
         ".reg .pred ended;\n"
+#if __CUDA_ARCH__ >= 900
         "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+#else
+        "again: mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended nanosleep.u32 20;\n"
+#endif
         "@!ended bra again;\n"
         "}" ::"r"(SharedAddress(this)),
         "r"(parity)
@@ -46,18 +54,21 @@ class Barrier {
 
 // Orders ordinary accesses to shared memory before those of tensor copies and multiplications.
 __device__ __forceinline__ void FenceAsyncUnits() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
-// Copies the box of a five-dimensional map that starts at `at`.
-__device__ __forceinline__ void StartBoxCopy(void* to, const CUtensorMap& map, const int (&at)[5],
-                                             Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
-      "%3, %4, %5, %6}], [%7];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-      "r"(SharedAddress(&done))
-      : "memory");
-}
+// A place in a ring.
+struct Cursor {
+  __device__ __forceinline__ void Advance(int stages) {
+    if (++slot < stages) return;
+    slot = 0;
+    parity ^= 1;
+  }
 
-}  // namespace moed::internal::hopper
+  int slot = 0;
+  uint32_t parity = 0;
+};
+
+}  // namespace moed::internal
