@@ -330,13 +330,41 @@ TEST_P(PathsTest, ExpertsTakeEachOfHoppersKernels) {
       takes(DType::kBF16, kFew, "hopper::TransposedBf16Weights, 192, 1", {.transposed = true})));
   EXPECT_TRUE(Matches(takes(DType::kF8E4M3, kFew, "Fp8Weights, 32, 1")));
   EXPECT_TRUE(Matches(takes(DType::kF8E4M3, kSome, "Fp8Weights, 128, 1")));
-  EXPECT_TRUE(Matches(takes(DType::kU8, {300, 8, 64, 160, 256}, "Mxfp4Weights, 96, 2")));
-  EXPECT_TRUE(Matches(takes(DType::kU8, {700, 8, 32, 160, 256}, "Mxfp4Weights, 160, 2")));
   // These have a tolerance of their own, which ExpertsTest checks.
   takes(DType::kF8E4M3, {300, 2, 32, 128, 256}, "hopper::Fp8WeightsAndInputs, 192, 1");
   takes(DType::kF8E4M3, kMany, "hopper::Fp8WeightsAndInputs, 128, 2");
   for (const std::string& name : untaken)
     EXPECT_FALSE(name.starts_with("hopper::ProjectKernel")) << name;
+}
+
+// The flag says whether the shape is wide, which only Hopper's is.
+TEST_P(PathsTest, FourBitExpertsTakeEachDecoderInEachShape) {
+  if (GetParam() != DeviceKind::kCuda || !HasHopperGpu()) GTEST_SKIP() << "skipped: no Hopper GPU";
+  Random random(3);
+  std::set<std::string> untaken = AllKernels();
+  const auto takes = [&](DType format, DType dtype, const std::string& decoder) {
+    for (const bool wide : {false, true}) {
+      Case<Experts> call = MakeExperts(random, format, dtype, {wide ? 300 : 9, 2, 4, 128, 256});
+      if (format == kInt4) MakeSymmetric(call.in);
+      if (decoder == "Int4<1>") {
+        call.in["down_zero_points"] =
+            HostTensor::Filled(DType::kU8, call.in["down_scales"].shape(), 7);
+      }
+      const std::string kernel = "nibbles::ProjectKernel<nibbles::TileShape<nibbles::" + decoder +
+                                 (wide ? ", true>>" : ", false>>");
+      const std::vector<std::string> launched = LaunchRecorder::KernelsOf(call);
+      EXPECT_GT(std::ranges::count(launched, kernel), 0) << testing::PrintToString(launched);
+      EXPECT_TRUE(Matches(call)) << kernel;
+      untaken.erase(kernel);
+    }
+  };
+  takes(DType::kU8, DType::kBF16, "Mxfp4");
+  takes(kNvfp4, DType::kBF16, "Nvfp4");
+  takes(kInt4, DType::kBF16, "SymmetricInt4");
+  takes(kInt4, DType::kBF16, "Int4<1>");
+  takes(kInt4, DType::kF32, "Int4<2>");
+  for (const std::string& name : untaken)
+    EXPECT_FALSE(name.starts_with("nibbles::ProjectKernel")) << name;
 }
 
 }  // namespace

@@ -12,16 +12,6 @@ namespace {
 
 MOED_DEVICE_SUITE(WeightFormatsTest);
 
-// As Kimi K2 is stored, for which a GPU has a decoder of its own.
-void MakeSymmetric(Tensors& in) {
-  for (const std::string name : {"gate_up", "down"}) {
-    HostTensor& scales = in[name + "_scales"];
-    scales = HostTensor::Of(DType::kBF16, scales.shape(), scales.Values());
-    in.erase(name + "_zero_points");
-    in.erase(name + "_order");
-  }
-}
-
 TEST_P(WeightFormatsTest, ExpertsMatches) { VerifyRounds(250, RandomQuantizedExpertsCall); }
 TEST_P(WeightFormatsTest, ForwardMatches) { VerifyRounds(60, RandomQuantizedForward); }
 
@@ -92,7 +82,27 @@ TEST_P(WeightFormatsTest, NothingIsReadPastATensor) {
   });
 }
 
-// On a GPU these batches go through each shape of tile and each way of sharing them out, the ring
+// The tile's size is chosen from what the device says of itself.
+TEST(WeightFormatsWithoutGpu, ACallForOneFails) {
+  if (FindDevice(DeviceKind::kCuda) != nullptr) GTEST_SKIP() << "there is a GPU";
+  Random random(1);
+  for (const DType format : {kInt4, kNvfp4, DType::kU8}) {
+    const Case<Experts> call = MakeExperts(random, format, DType::kBF16, {1, 1, 1, 32, 32});
+    HostTensor answer(DType::kBF16, {1, 32});
+    const Experts::Outputs outputs{answer.view()};
+    std::vector<std::max_align_t> workspace(
+        *WorkspaceBytes<Experts>(call.options, call.inputs(), outputs));
+    StatusWord fault = 0;
+    const absl::Status status = moed::Run<Experts>(call.options, call.inputs(), outputs,
+                                                   {.device = DeviceKind::kCuda,
+                                                    .workspace = workspace.data(),
+                                                    .workspace_bytes = workspace.size(),
+                                                    .status = &fault});
+    EXPECT_TRUE(absl::IsUnavailable(status)) << status;
+  }
+}
+
+// On a GPU these batches go through each shape of tile, the ring
 // of stages goes round, and misaligned weights are loaded as they are on other GPUs than Hopper.
 TEST_P(WeightFormatsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
   const bool on_cpu = GetParam() == DeviceKind::kCpu;

@@ -22,7 +22,8 @@ struct LayerCase {
 constexpr LayerCase kDeepSeek{"deepseek-v3-fp8", 7e-2};  // with a dense layer and a shared expert
 constexpr LayerCase kQwen{"qwen3-moe", 1e-2};            // in several files
 constexpr LayerCase kLayerCases[] = {
-    kDeepSeek, {"gpt-oss-mxfp4", 2e-2}, {"granite", 1e-2}, {"mixtral", 1e-2}, kQwen};
+    kDeepSeek, {"gpt-oss-mxfp4", 2e-2},   {"granite", 1e-2}, {"mixtral", 1e-2},
+    kQwen,     {"deepseek-v3-int4", 2e-2}};
 
 // The norm of the difference over the norm of `want`; infinite for another shape.
 double RelativeError(const reference::HostTensor& got, const reference::HostTensor& want);

@@ -57,7 +57,10 @@ int DeviceAttribute(cudaDeviceAttr attribute) {
 }
 
 // It leaves room for the bit that AwaitPreviousKernel reads.
-int MostSharedBytes() { return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 16; }
+int MostSharedBytes() {
+  return std::max(DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 16,
+                  kSharedBytesEverywhere);
+}
 
 void LaunchUntyped(CudaQueue& queue, const void* kernel, const Grid& grid, void** arguments) {
   if (grid.blocks == 0 || queue.error != nullptr) return;

@@ -162,9 +162,7 @@ bool TryAnyFormat(const ProjectStage& stage, CudaQueue& queue) {
 }  // namespace hopper
 
 bool TryProjectOnHopper(const ProjectStage& stage, CudaQueue& queue) {
-  return hopper::Runs() && stage.matrices.outputs % 16 == 0 &&
-         reinterpret_cast<uintptr_t>(stage.matrices.scales) % 4 == 0 &&
-         hopper::TryAnyFormat(stage, queue);
+  return hopper::Runs() && stage.matrices.outputs % 16 == 0 && hopper::TryAnyFormat(stage, queue);
 }
 
 }  // namespace moed::internal

@@ -191,7 +191,8 @@ __device__ __forceinline__ void LoadInputs(const Call& call, uint8_t* stages, Ri
 }
 
 // A lane takes one row of each unit. Those are a multiple of 16 rows apart, so they all lie alike
-// among the chunks.
+// among the chunks. The first chunk may start before a misaligned tensor, but never in another
+// page.
 class WindowLoader {
  public:
   __device__ __forceinline__ WindowLoader(const Call& call, const Windows& windows,

@@ -230,6 +230,15 @@ Case<Forward> RandomQuantizedForward(Random& random) {
   return RandomForwardIn(random, random.Pick({kInt4, kNvfp4}));
 }
 
+void MakeSymmetric(Tensors& in) {
+  for (const std::string name : {"gate_up", "down"}) {
+    HostTensor& scales = in[name + "_scales"];
+    scales = HostTensor::Of(DType::kBF16, scales.shape(), scales.Values());
+    in.erase(name + "_zero_points");
+    in.erase(name + "_order");
+  }
+}
+
 void KeepTokens(Tensors& in, int first, int count) {
   for (const char* name : {"x", "ids", "weights"}) in[name] = in[name].Rows(first, count);
 }

@@ -40,6 +40,9 @@ Case<Forward> RandomForward(Random& random);
 Case<Experts> RandomQuantizedExpertsCall(Random& random);
 Case<Forward> RandomQuantizedForward(Random& random);
 
+// Stores INT4 experts as Kimi K2's are, for which a GPU has a decoder of its own.
+void MakeSymmetric(Tensors& in);
+
 // Cuts a call of Experts down to some of its tokens.
 void KeepTokens(Tensors& in, int first, int count);
 
