@@ -158,3 +158,26 @@ def test_a_draft_model_keeps_its_own_experts(serve_model, tmp_path):
 def test_refuses_a_fine_tune(serve_model, tmp_path):
     with pytest.raises(RuntimeError, match="holds another checkpoint"):
         generate(model_of("granite"), [serve_model(tuned_copy("granite", tmp_path))])
+
+
+def test_a_checkpoint_in_int4(serve_model, tmp_path):
+    plain, packed = saved("qwen2_moe", tmp_path / "plain"), tmp_path / "packed"
+    shutil.copytree(plain, packed)
+    values = load_file(plain / "model.safetensors")
+    stored = dict(values)
+    for name in [name for name in values if ".experts." in name]:
+        groups = stored.pop(name).unflatten(1, (-1, 32))
+        scales = groups.abs().amax(-1, keepdim=True) / 7
+        codes = (groups / scales).round()
+        values[name] = (codes * scales).flatten(1)
+        nibbles = (codes + 8).flatten(1).to(torch.uint8)
+        stored[f"{name}_packed"] = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32)
+        stored[f"{name}_scale"] = scales[..., 0].contiguous()
+        stored[f"{name}_shape"] = torch.tensor(nibbles.shape)
+    save_file(values, plain / "model.safetensors")
+    save_file(stored, packed / "model.safetensors")
+    kimi_like = json.loads((model_of("deepseek-v3-int4") / "config.json").read_text())
+    quantization = kimi_like["quantization_config"]
+    quantization["ignore"].append("re:.*shared_expert.*")
+    edit_config(packed, quantization_config=quantization)
+    assert_as_in_transformers(generate(packed, [serve_model(packed)]), plain)
