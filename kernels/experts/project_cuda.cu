@@ -54,7 +54,7 @@ void RunOnCuda(const SplitStage& stage, CudaQueue& queue) {
 
 void RunOnCuda(const ProjectStage& stage, CudaQueue& queue) {
   if (stage.tiles_taken != nullptr && !stage.second) Fill(queue, stage.tiles_taken, 2, 0);
-  if (stage.matrices.HasNibbles()) return ProjectNibbles(stage, queue);
+  if (stage.matrices.HasNibbles()) return nibbles::ProjectInAnyFormat(stage, queue);
   if (TryProjectOnHopper(stage, queue)) return;
   switch (stage.matrices.dtype) {
     case DType::kBF16:

@@ -70,6 +70,7 @@ TEST_P(LargeNibbleBatchesTest, AnOrderThatNamesNoInputIsReported) {
   EXPECT_EQ(Get(call).status, EncodeFault(Fault::kBadOrder, 70));
 }
 
+// Each tensor ends where the readable memory does. The small batches' rows end within a vector.
 TEST_P(LargeNibbleBatchesTest, NothingIsReadPastATensor) {
   constexpr size_t kRoom = 4 << 20;
   constexpr size_t kBytes = 32 * kRoom;
@@ -77,8 +78,11 @@ TEST_P(LargeNibbleBatchesTest, NothingIsReadPastATensor) {
       mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
       [](void* start) { munmap(start, kBytes); });
   ASSERT_NE(mapping.get(), MAP_FAILED);
-  ForRounds(20, [&](Random& random) {
-    Case<Experts> call = RandomLargeBatch(random);
+  ForRounds(40, [&](Random& random) {
+    const DType format = random.Pick({kInt4, kNvfp4, DType::kU8});
+    Case<Experts> call = random.OneIn(2)
+                             ? RandomLargeBatch(random)
+                             : MakeExperts(random, format, DType::kBF16, {3, 1, 1, 352, 96});
     call.in["ids"].Set(0, static_cast<double>(call.in["down"].shape()[0] - 1));
     Experts::Inputs inputs = call.inputs();
     char* end = static_cast<char*>(mapping.get()) - kRoom;

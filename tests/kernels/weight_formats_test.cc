@@ -1,8 +1,5 @@
 // INT4, NVFP4 and row scales.
-#include <sys/mman.h>
-
 #include <cmath>
-#include <cstring>
 
 #include "moed/tests/kernels/harness/expert_cases.h"
 #include "moed/tests/kernels/harness/fixture.h"
@@ -48,37 +45,6 @@ TEST_P(WeightFormatsTest, ATokenDependsOnNoOtherEvenIfThatIsNotFinite) {
     KeepTokens(call.in, 1, count);
     EXPECT_TRUE(Get(call)["x"] == whole.Rows(1, count));
     return Verify(device(), call, {});
-  });
-}
-
-// Each tensor ends where the readable memory does, and has rows that end within a vector.
-TEST_P(WeightFormatsTest, NothingIsReadPastATensor) {
-  if (GetParam() != DeviceKind::kCpu) GTEST_SKIP() << "only a CPU has pages to guard";
-  constexpr size_t kRoom = 1 << 20;
-  constexpr size_t kBytes = 32 * kRoom;
-  const std::shared_ptr<void> mapping(
-      mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
-      [](void* start) { munmap(start, kBytes); });
-  ASSERT_NE(mapping.get(), MAP_FAILED);
-  ForRounds(20, [&](Random& random) {
-    const DType format = random.Pick({kInt4, kNvfp4, DType::kU8});
-    const Case<Experts> call = MakeExperts(random, format, DType::kBF16, {3, 1, 1, 352, 96});
-    Experts::Inputs inputs = call.inputs();
-    char* end = static_cast<char*>(mapping.get()) - kRoom;
-    ExpertWeights::Visit(inputs.experts, [&](auto, Tensor& tensor, Role) {
-      end += 2 * kRoom;
-      EXPECT_EQ(mprotect(end - kRoom, kRoom, PROT_READ | PROT_WRITE), 0);
-      if (tensor) tensor.data = std::memcpy(end - tensor.bytes(), tensor.data, tensor.bytes());
-    });
-    HostTensor got(DType::kBF16, inputs.x.shape);
-    const Experts::Outputs outputs{got.view()};
-    std::vector<std::max_align_t> workspace(
-        *WorkspaceBytes<Experts>(call.options, inputs, outputs));
-    absl::Status status =
-        moed::Run<Experts>(call.options, inputs, outputs,
-                           {.workspace = workspace.data(), .workspace_bytes = workspace.size()});
-    EXPECT_TRUE(got == Get(call)["x"]);
-    return status;
   });
 }
 

@@ -2,9 +2,9 @@
 
 #include "moed/kernels/experts/project_stages.h"
 
-namespace moed::internal {
+namespace moed::internal::nibbles {
 
 // Launches a stage whose weights have four bits, on any GPU.
-void ProjectNibbles(const ProjectStage& stage, CudaQueue& queue);
+void ProjectInAnyFormat(const ProjectStage& stage, CudaQueue& queue);
 
-}  // namespace moed::internal
+}  // namespace moed::internal::nibbles

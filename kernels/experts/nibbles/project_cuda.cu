@@ -11,8 +11,7 @@
 #include "moed/kernels/experts/nibbles/planner.cuh"
 #include "moed/kernels/experts/nibbles/project.h"
 
-namespace moed::internal {
-namespace nibbles {
+namespace moed::internal::nibbles {
 namespace {
 
 // A second projection's weights do not wait for the previous kernel, and the multiplying warps
@@ -180,10 +179,8 @@ void ProjectIn(const ProjectStage& stage, CudaQueue& queue) {
 }
 
 }  // namespace
-}  // namespace nibbles
 
-void ProjectNibbles(const ProjectStage& stage, CudaQueue& queue) {
-  using namespace nibbles;
+void ProjectInAnyFormat(const ProjectStage& stage, CudaQueue& queue) {
   const Matrices& matrices = stage.matrices;
   if (matrices.format() == WeightFormat::kMxfp4) return ProjectIn<Mxfp4>(stage, queue);
   if (matrices.format() == WeightFormat::kNvfp4) return ProjectIn<Nvfp4>(stage, queue);
@@ -198,4 +195,4 @@ void ProjectNibbles(const ProjectStage& stage, CudaQueue& queue) {
   ProjectIn<SymmetricInt4>(stage, queue);
 }
 
-}  // namespace moed::internal
+}  // namespace moed::internal::nibbles
