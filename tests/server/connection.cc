@@ -112,12 +112,14 @@ struct Exchange::State {
   template <typename Start>
   bool Await(Start start) {
     std::atomic<Outcome> outcome = Outcome::kPending;
+    ++steps_seen;
     start(&outcome);
     while (outcome == Outcome::kPending) {
       void* tag = nullptr;
       bool ok = false;
       const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(5);
       if (queue.AsyncNext(&tag, &ok, soon) != grpc::CompletionQueue::GOT_EVENT) continue;
+      ++steps_seen;
       *static_cast<std::atomic<Outcome>*>(tag) = ok ? Outcome::kDone : Outcome::kFailed;
     }
     return outcome == Outcome::kDone;
@@ -130,6 +132,8 @@ struct Exchange::State {
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
+  // Orders a step's start before its event for ThreadSanitizer, which cannot see the queue's lock.
+  std::atomic<int> steps_seen = 0;
 };
 
 Exchange::Exchange(const Connection& connection, const char* path)
