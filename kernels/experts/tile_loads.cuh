@@ -6,6 +6,7 @@
 #include <array>
 #include <type_traits>
 
+#include "moed/kernels/core/cuda/kept.cuh"
 #include "moed/kernels/core/cuda/launch.cuh"
 #include "moed/kernels/experts/tile.cuh"
 
@@ -40,18 +41,6 @@ struct StagedRows {
 
   alignas(128) uint8_t bytes[kRows * kRowBytes];
 };
-
-// The value, as one that the compiler keeps in a register instead of computing it again in a loop.
-template <class Value>
-__device__ __forceinline__ Value Kept(Value value) {
-  // NOLINTNEXTLINE(bugprone-branch-clone): the check cannot tell one asm statement from another.
-  if constexpr (sizeof(Value) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
 
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

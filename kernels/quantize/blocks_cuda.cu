@@ -1,5 +1,6 @@
 // The block formats. A warp encodes its item once and stores it to each of the source's rows; only
 // NVFP4's per-expert scales make it encode for each row.
+#include "moed/kernels/core/cuda/kept.cuh"
 #include "moed/kernels/quantize/encode_blocks.cuh"
 #include "moed/kernels/quantize/pass.cuh"
 
@@ -16,11 +17,6 @@ __device__ __forceinline__ OuterScale OuterScaleOf(const QuantizeStage& stage,
   const bool given = stage.options.format == Format::kNvfp4 && stage.given_scales;
   return given && batch.row >= 0 ? OuterScale::Of(stage.GivenScale(batch.slot)) : OuterScale();
 }
-
-// Keeps a value in its register. The compiler would work it out anew in each round of a loop.
-__device__ __forceinline__ void Keep(float& value) { asm volatile("" : "+f"(value)); }
-__device__ __forceinline__ void Keep(uint32_t& value) { asm volatile("" : "+r"(value)); }
-__device__ __forceinline__ void Keep(uint64_t& value) { asm volatile("" : "+l"(value)); }
 
 constexpr uint32_t kNoScale = UINT32_MAX;
 
@@ -88,15 +84,13 @@ __device__ __forceinline__ void QuantizeToRows(const BlockPass& pass, const Item
   source.Transform(stage, item.source, values);
   const BlockEncoder encoder(stage.options, source, values);
   const bool encodes_each = stage.options.format == Format::kNvfp4 && stage.given_scales;
-  uint32_t own_scale = OwnScale(pass, item);
-  Keep(own_scale);
+  const uint32_t own_scale = Kept(OwnScale(pass, item));
 #pragma unroll
-  for (float& value : values) Keep(value);
+  for (float& value : values) value = Kept(value);
   LaneCodes encoded = encodes_each ? LaneCodes{} : encoder.Encode({});
   float encoded_with = 0;
   for (int done = kWarpSize;; done += kWarpSize) {
-    uint64_t row_scales = pass.scales.RowOffset(batch.row);
-    Keep(row_scales);
+    const uint64_t row_scales = Kept(pass.scales.RowOffset(batch.row));
     batch.ForEachRow([&](int lane, int row) {
       if (const float own = encodes_each ? FromLane(outer.value, lane) : 0; own != encoded_with) {
         encoded = encoder.Encode({own, FromLane(outer.inverse, lane)});

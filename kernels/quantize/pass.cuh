@@ -187,8 +187,7 @@ struct CountedItems {
     pass.stage.map.sparse = false;
     if (counted.run_rows == 0 || !counted.skip_padding || !Matches<Preset>(pass)) return false;
     const int segments = CeilDiv(pass.stage.width, kWarpValues);
-    // A device that cannot be asked must still get a launch, which then reports it.
-    const int most_blocks = std::max(4 * DeviceAttribute(cudaDevAttrMultiProcessorCount), 1);
+    const int most_blocks = 4 * Multiprocessors();
     const int64_t blocks = std::min<int64_t>(
         CeilDiv(int64_t{counted.rows} * segments, CountedRows::kWarps), most_blocks);
     Launch(queue, kernel, {blocks, CountedRows::kThreads}, pass,

@@ -51,7 +51,6 @@ class Call {
   void Run(Launch launch);
 
   const nb::dict& results() const { return results_; }
-  Device device() const { return device_; }
 
  private:
   void TakeGivenOutputs(nb::handle out, Fields outputs);

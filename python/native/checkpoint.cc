@@ -28,7 +28,7 @@ absl::StatusOr<Checkpoint> Open(const std::string& model,
       absl::StrCat("quantize: is \"", quantize->substr(0, 64), "\"; expected fp8 or int4"));
 }
 
-// Most keys are the fields of moed.Layer. A tensor is its dtype, shape, offset and size in bytes.
+// The keys are the fields of moed.Layer. A tensor is its dtype, shape, offset and size in bytes.
 nb::dict DescribeLayer(const Checkpoint& checkpoint, int index) {
   const CheckpointLayer layer = Checked(WithoutGil([&] { return checkpoint.Layer(index); }));
   const nb::dict tensors;

@@ -56,6 +56,8 @@ int DeviceAttribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+int Multiprocessors() { return std::max(DeviceAttribute(cudaDevAttrMultiProcessorCount), 1); }
+
 // It leaves room for the bit that AwaitPreviousKernel reads.
 int MostSharedBytes() {
   return std::max(DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 16,

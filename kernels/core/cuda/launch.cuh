@@ -14,6 +14,9 @@ constexpr int kSharedBytesEverywhere = 98 << 10;
 // Of the current device; 0 where there is none.
 int DeviceAttribute(cudaDeviceAttr attribute);
 
+// At least 1, since a device that cannot be asked must still get a launch, which then reports it.
+int Multiprocessors();
+
 // The dynamic shared memory that a block without any other can have on the current device.
 int MostSharedBytes();
 

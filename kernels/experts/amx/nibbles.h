@@ -62,4 +62,33 @@ class NibbleFormat : public Codes {
   }
 };
 
+// The codes of a format that has one byte of scale for each block of inputs. `Blocks` has kInputs,
+// the size of a block, and Weights(codes, scales, step, whole), where the scales are the chunk's.
+template <class Blocks>
+class ByteScaledCodes {
+ public:
+  explicit ByteScaledCodes(const Matrices& matrices) : matrices_(matrices) {}
+
+  struct Cursor {
+    MOED_AMX_INLINE __m512i Weights(__m512i codes, int64_t step, bool whole) const {
+      return Blocks::Weights(codes, scales, step, whole);
+    }
+
+    void NextRow() { scales += row_blocks; }
+
+    const uint8_t* scales;
+    int64_t row_blocks;
+  };
+
+  Cursor At(const Rows& rows, int input) const {
+    const int64_t row_blocks = matrices_.inputs / Blocks::kInputs;
+    return {static_cast<const uint8_t*>(matrices_.scales) + rows.First(matrices_) * row_blocks +
+                input / Blocks::kInputs,
+            row_blocks};
+  }
+
+ private:
+  const Matrices& matrices_;
+};
+
 }  // namespace moed::internal::amx

@@ -64,8 +64,6 @@ bool MapSlab(const Matrices& matrices, int slab, CUtensorMap& map) {
                   map);
 }
 
-int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
-
 // The most input rows in tiles of `pairs` that still give each SM a tile.
 int64_t FillingInputRows(const ProjectStage& stage, int pairs) {
   return int64_t{stage.rows} * PlanesOf(stage) * CeilDiv(stage.matrices.outputs / 2, pairs) /

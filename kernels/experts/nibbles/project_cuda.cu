@@ -144,8 +144,7 @@ void Project(Call& call, CudaQueue& queue) {
     call.input_row_bytes = stage.source.CopyRowBytes();
     call.version_bytes = (stage.CopiedVersions() - 1) * stage.CopiedRows() * call.input_row_bytes;
   }
-  // A device that cannot be asked must still get a launch, which then reports it.
-  const int multiprocessors = std::max(DeviceAttribute(cudaDevAttrMultiProcessorCount), 1);
+  const int multiprocessors = Multiprocessors();
   ChooseTile<Shape>(multiprocessors, call);
   const int column_tiles = CeilDiv(call.matrix_units, call.tile_units);
   call.band_tiles = Divisor(kBandGroups * column_tiles);

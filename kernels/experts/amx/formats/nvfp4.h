@@ -8,30 +8,17 @@
 namespace moed::internal::amx {
 
 // A step has two blocks, and each has half of the table.
-class Nvfp4Codes {
+class Nvfp4Blocks {
  public:
-  explicit Nvfp4Codes(const Matrices& matrices) : matrices_(matrices) {}
+  static constexpr int kInputs = kNvfp4Block;
 
-  struct Cursor {
-    MOED_AMX_INLINE __m512i Weights(__m512i codes, int64_t step, bool whole) const {
-      const __m512i table = _mm512_inserti64x4(_mm512_castsi256_si512(ValuesFor(scales[2 * step])),
-                                               ValuesFor(whole ? scales[2 * step + 1] : 0), 1);
-      // The last 64 bits of each lane are the second block's.
-      const __m512i halves = _mm512_maskz_set1_epi16(0xF0F0F0F0, 16);
-      return _mm512_permutexvar_epi16((codes & _mm512_set1_epi16(15)) | halves, table);
-    }
-
-    void NextRow() { scales += row_blocks; }
-
-    const uint8_t* scales;
-    int64_t row_blocks;
-  };
-
-  Cursor At(const Rows& rows, int input) const {
-    const int64_t row_blocks = matrices_.inputs / kNvfp4Block;
-    return {static_cast<const uint8_t*>(matrices_.scales) + rows.First(matrices_) * row_blocks +
-                input / kNvfp4Block,
-            row_blocks};
+  static MOED_AMX_INLINE __m512i Weights(__m512i codes, const uint8_t* scales, int64_t step,
+                                         bool whole) {
+    const __m512i table = _mm512_inserti64x4(_mm512_castsi256_si512(ValuesFor(scales[2 * step])),
+                                             ValuesFor(whole ? scales[2 * step + 1] : 0), 1);
+    // The last 64 bits of each lane are the second block's.
+    const __m512i halves = _mm512_maskz_set1_epi16(0xF0F0F0F0, 16);
+    return _mm512_permutexvar_epi16((codes & _mm512_set1_epi16(15)) | halves, table);
   }
 
  private:
@@ -44,10 +31,8 @@ class Nvfp4Codes {
   static MOED_AMX_INLINE __m256i ValuesFor(int64_t scale) {
     return _mm256_load_si256(reinterpret_cast<const __m256i*>(kValues.data()) + scale);
   }
-
-  const Matrices& matrices_;
 };
 
-using Nvfp4Format = NibbleFormat<Nvfp4Codes>;
+using Nvfp4Format = NibbleFormat<ByteScaledCodes<Nvfp4Blocks>>;
 
 }  // namespace moed::internal::amx
