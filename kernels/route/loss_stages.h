@@ -80,7 +80,7 @@ void RunOnCuda(const LossStage& stage, CudaQueue& queue);
 struct LossGradientStage : LossFactors {
   FloatArray grad_balance_loss;
   FloatArray grad_z_loss;
-  float* factors = nullptr;  // scratch [2], from one CUDA kernel to the next
+  float* factors = nullptr;  // scratch [3], from one CUDA kernel to the next
   float* grad_logits = nullptr;
   bool adds = false;  // to the weights' gradient, which is there already
 };

@@ -68,10 +68,10 @@ class TokenTerms {
   __device__ __forceinline__ float mean_count() const { return mean_count_; }
   __device__ __forceinline__ float log_sum() const { return log_sum_; }
 
-  // Of by_count * mean_count() + by_z * log_sum()^2, for the given logits from `first` on. They
-  // are 0 past the last expert.
-  __device__ __forceinline__ void Gradients(int first, float by_count, float by_z,
-                                            Stretch& gradients) const {
+  // Of by_count * count_scale * mean_count() + by_z * log_sum()^2, for the given logits from
+  // `first` on. They are 0 past the last expert.
+  __device__ __forceinline__ void Gradients(int first, float by_count, float count_scale,
+                                            float by_z, Stretch& gradients) const {
     Stretch given, logits, counts, terms, scores;
     Load(first, given, logits, counts);
     FindScores(logits, terms, scores);
@@ -83,13 +83,14 @@ class TokenTerms {
                          : LogSlope(logits[i], Score::kSqrtSoftplus);
       }
     }
-    const float by_score = by_count / score_sum_;
+    const float by_score = 1 / score_sum_;
     const float by_term = 2 * by_z / softmax_sum_;
 #pragma unroll
     for (int i = 0; i < kStretchPerLane; ++i) {
       const float of_z = terms[i] * log_sum_ * by_term;
-      gradients[i] = ThroughSoftCap(fmaf(scores[i] * by_score, counts[i] - mean_count_, of_z),
-                                    given[i], stage_.router.soft_cap);
+      const float excess = (counts[i] - mean_count_) * count_scale;
+      gradients[i] = ThroughSoftCap(fmaf(scores[i] * by_score * excess, by_count, of_z), given[i],
+                                    stage_.router.soft_cap);
     }
   }
 

@@ -100,7 +100,7 @@ void EnqueueLossGradient(const RouteGradient::Options& options, const RouteGradi
   const LossGate gate = LossGateOf(options, inputs);
   launcher.Launch(LossGradientStage{FactorsOf(gate, inputs.total_counts, launcher),
                                     Floats(inputs.grad_balance_loss), Floats(inputs.grad_z_loss),
-                                    launcher.Scratch<float>(2), grad_logits.as<float>(),
+                                    launcher.Scratch<float>(3), grad_logits.as<float>(),
                                     static_cast<bool>(inputs.grad_weights)});
 }
 

@@ -156,8 +156,11 @@ __global__ void __launch_bounds__(kSumThreads)
   AddTotals(stage, total, real_tokens);
   SumOverBlock(sums);
   if (threadIdx.x != 0) return;
-  stage.factors[0] = by_balance * stage.BalanceFactor(total);
+  // The balance factor goes with the inverse square of the counts, so only its root fits F32.
+  const double root = sqrt(stage.BalanceFactor(total));
+  stage.factors[0] = by_balance * root;
   stage.factors[1] = by_z * TokenShare(real_tokens);
+  stage.factors[2] = root;
 }
 
 __global__ void __launch_bounds__(kTokenWarps* kWarpSize)
@@ -167,6 +170,7 @@ __global__ void __launch_bounds__(kTokenWarps* kWarpSize)
   AwaitPreviousKernel();
   const float by_count = stage.factors[0];
   const float by_z = stage.factors[1];
+  const float count_scale = stage.factors[2];
   const bool padding = stage.padding.Has(token);
   const TokenTerms terms(stage, token);
   float* row = stage.grad_logits + int64_t{token} * stage.columns;
@@ -174,7 +178,7 @@ __global__ void __launch_bounds__(kTokenWarps* kWarpSize)
     Stretch earlier = {};
     if (stage.adds) LoadStretch(row, first, stage.columns, 0.0F, earlier);
     Stretch gradients;
-    terms.Gradients(first, by_count, by_z, gradients);
+    terms.Gradients(first, by_count, count_scale, by_z, gradients);
 #pragma unroll
     for (int i = 0; i < kStretchPerLane; ++i) {
       const int column = StretchColumn(first, i);

@@ -36,6 +36,23 @@ TEST_P(LossesTest, LongSequencesMatchAndRepeatTheirBits) {
   }
 }
 
+// The loss has the inverse square of the counts' total as a factor, which F32 cannot hold here.
+TEST_P(LossesTest, TheBalanceGradientGoesInverselyWithCountsOfAnySize) {
+  const auto gradient = [&](double scale) {
+    return Get(Case<RouteGradient>{
+        {.router = {.top_k = 1}, .losses = LossOptions()},
+        {{"logits", F32({1, 3}, {0, 1, 2})},
+         {"ids", I32({1, 1}, {2})},
+         {"grad_balance_loss", F32({1}, {1})},
+         {"total_counts", F32({1, 3}, {4 * scale, scale, 2 * scale})}}})["grad_logits"];
+  };
+  const HostTensor plain = gradient(1);
+  for (const double scale : {0x1p-80, 0x1p80}) {
+    const HostTensor scaled = gradient(scale);
+    for (int e = 0; e < 3; ++e) EXPECT_NEAR(scaled[e] * scale / plain[e], 1, 1e-4) << scale;
+  }
+}
+
 TEST_P(LossesTest, ABadTotalCountIsAFault) {
   for (const double bad : {-1.0, kInf}) {
     const Case<Route> call{
