@@ -45,25 +45,34 @@ __device__ __forceinline__ void StoreBlocks(const BlockPass& pass, const Item& i
 
 // For aligned rows, where token t has row t. A warp has kItems items from `first` on, which share
 // the work of finding their place. That matters where the arithmetic takes nearly as long as the
-// memory.
-template <class T, int kItems>
-__device__ __forceinline__ void QuantizeRowForRow(const BlockPass& pass, Item first) {
+// memory. An item is kRows neighbouring rows, and that many times narrower.
+template <class T, int kItems, int kRows = 1>
+__device__ __forceinline__ void QuantizeRowForRow(const BlockPass& pass, const Item& first) {
+  constexpr int kColumns = kWarpValues / kRows;
   const QuantizeStage& stage = pass.stage;
-  first.token = first.source;  // which spares the division by the slots
-  const auto item_at = [&](int i) { return Item(pass, first.source, first.segment + i); };
+  const uint32_t part = Lane() / (kWarpSize / kRows);
+  const uint32_t row =
+      kRows == 1 ? first.source : min(first.source * kRows + part, stage.map.tokens - 1U);
+  // A lane's item starts where it would if the lower lanes were in the same row.
+  const auto item_at = [&](int i) {
+    Item item(pass, row, first.segment + i - part, kColumns);
+    item.token = row;  // which spares the division by the slots
+    return item;
+  };
   LaneSource<T> sources[kItems];
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    const T* run = first.Run<T>(stage) + i * kWarpValues * (stage.options.interleaved ? 2 : 1);
+    const T* run =
+        item_at(0).template Run<T>(stage) + i * kColumns * (stage.options.interleaved ? 2 : 1);
     sources[i].Load(stage, run, stage.width - item_at(i).first, nullptr, Read::kPlain);
   }
-  const SlotBatch<Fan::kOne> batch(stage.map, first.source, 1);
+  const SlotBatch<Fan::kOne> batch(stage.map, row, 1);
   const OuterScale outer = OuterScaleOf(stage, batch);
   const uint64_t row_scales = pass.scales.RowOffset(batch.row);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
+    if (i > 0 && static_cast<int>(first.segment + i) * kColumns >= stage.width) return;
     const Item item = item_at(i);
-    if (i > 0 && item.first >= stage.width) return;
     LaneValues values;
     sources[i].Transform(stage, item.source, values);
     const LaneCodes encoded = BlockEncoder(stage.options, sources[i], values).Encode(outer);
@@ -145,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, Preset::kBlocksPerSm)
   const BlockPass pass = Fixed<Preset>(given);
   if (blockIdx.x >= grid.item_blocks) return FinishBlockRows(pass, grid);
   WithOwnItem<T, Fan::kOne, Preset::kItems>(pass, grid, [&](const Item& item, const T* /*run*/) {
-    QuantizeRowForRow<T, Preset::kItems>(pass, item);
+    QuantizeRowForRow<T, Preset::kItems, Preset::kRows>(pass, item);
   });
 }
 
@@ -175,10 +184,23 @@ MOED_HOST_DEVICE void FixPlainBlocks(BlockPass& pass, auto& fix, Format format, 
 template <Format kFormat>
 struct PlainBlocks {
   static constexpr int kItems = ValuesPerByte(kFormat);
+  static constexpr int kRows = 1;
   static constexpr int kBlocksPerSm = 12;
 
   static MOED_HOST_DEVICE void Fix(BlockPass& pass, auto& fix) {
     FixPlainBlocks(pass, fix, kFormat, /*mapped=*/false);
+  }
+};
+
+// The same for NVFP4 with swizzled scales, whose many small writes would bound the time. Those of
+// two neighbouring rows lie side by side, and so become one.
+struct SwizzledNvfp4Blocks : PlainBlocks<Format::kNvfp4> {
+  static constexpr int kRows = 2;
+
+  static MOED_HOST_DEVICE void Fix(BlockPass& pass, auto& fix) {
+    PlainBlocks::Fix(pass, fix);
+    fix(pass.scales.swizzled, true);
+    fix(pass.stage.options.hadamard, OtherThan<int>{kMostHadamard});  // which takes a whole warp
   }
 };
 
@@ -202,6 +224,7 @@ struct UnrotatedBlocks {
 template <Format kFormat>
 struct ActivatedBlocks {
   static constexpr int kItems = 2;
+  static constexpr int kRows = 1;
   static constexpr int kBlocksPerSm = 7;
 
   static MOED_HOST_DEVICE void Fix(BlockPass& pass, auto& fix) {
@@ -216,6 +239,7 @@ void RunAs(const BlockQuantizeStage& stage, CudaQueue& queue) {
   const BlockPass pass{PassLaunch(stage.rows, GroupScope::kLanes).pass, stage.scales};
   auto* kernel = BlockScatterKernel<T, AnyCall>;
   int items_per_warp = 1;
+  int item_rows = 1;
   if constexpr (sizeof(T) == 2) {
     // Counts with swizzled scales come in whole tiles, so they have no filler rows.
     auto* counted = BlockQuantizeCountedKernel<T, UnrotatedBlocks>;
@@ -224,6 +248,7 @@ void RunAs(const BlockQuantizeStage& stage, CudaQueue& queue) {
       if (!Matches<Preset>(pass)) return;
       kernel = BlockQuantizeKernel<T, Preset>;
       items_per_warp = Preset::kItems;
+      item_rows = Preset::kRows;
     };
     const auto offer_format = [&]<Format kFormat>() {
       using Mapped = MappedBlocks<kFormat>;
@@ -234,8 +259,9 @@ void RunAs(const BlockQuantizeStage& stage, CudaQueue& queue) {
     offer_format.template operator()<Format::kMxfp8>();
     offer_format.template operator()<Format::kMxfp4>();
     offer_format.template operator()<Format::kNvfp4>();
+    offer(SwizzledNvfp4Blocks());
   }
-  PassLaunch launch(stage.rows, GroupScope::kLanes, kBlockWarps, items_per_warp);
+  PassLaunch launch(stage.rows, GroupScope::kLanes, kBlockWarps, items_per_warp, item_rows);
   RowGrid& grid = launch.grid;
   grid.padding_blocks = std::max(grid.padding_blocks, CeilDiv(FillerRows(pass), grid.block_warps));
   Launch(queue, kernel, launch.Shape(), BlockPass{launch.pass, stage.scales}, grid);

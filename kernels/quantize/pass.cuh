@@ -51,9 +51,10 @@ MOED_HOST_DEVICE int RowBytes(const QuantizeStage& stage) {
 // A pass with its grid.
 struct PassLaunch {
   // Without `block_warps` it chooses them. A warp takes `items_per_warp` neighbours in a row.
+  // An item may be `item_rows` sources, of fewer columns.
   PassLaunch(const QuantizeStage& stage, GroupScope scope, int block_warps = 0,
-             int items_per_warp = 1)
-      : segments(CeilDiv(stage.width, items_per_warp * kWarpValues)),
+             int items_per_warp = 1, int item_rows = 1)
+      : segments(CeilDiv(stage.width, items_per_warp * kWarpValues / item_rows)),
         slots(int64_t{stage.map.tokens} * stage.map.slots_per_token),
         per_slot(stage.map.weigh_input || (stage.options.scaling == Scaling::kPerExpert &&
                                            slots * segments <= kFillingWarps)),
@@ -62,7 +63,7 @@ struct PassLaunch {
              .staged = !AlignedTo16(stage.width, stage.x, stage.y),
              .slots = per_slot ? 1 : stage.map.slots_per_token,
              .sources_per_token = Divisor(per_slot ? stage.map.slots_per_token : 1)},
-        grid(stage.map, slots / pass.slots, segments,
+        grid(stage.map, CeilDiv(slots / pass.slots, item_rows), segments,
              block_warps != 0 ? block_warps : WarpsPerBlock()) {
     const RowMap& map = stage.map;
     pass.stage.map.sparse = map.sparse || (per_slot && map.rows < slots);
@@ -99,18 +100,19 @@ struct PassLaunch {
 
 // Which part of the work a warp has.
 struct Item {
-  __device__ __forceinline__ Item(const Pass& pass, uint32_t source, uint32_t segment)
+  __device__ __forceinline__ Item(const Pass& pass, uint32_t source, uint32_t segment,
+                                  int columns = kWarpValues)
       : source(source),
         segment(segment),
         token(pass.sources_per_token.Quotient(source)),
-        first(segment * kWarpValues),
+        first(segment * columns),
         column(first + Lane() * kLaneValues) {}
 
   template <class T>
   __device__ __forceinline__ const T* Run(const QuantizeStage& stage) const {
     const uint32_t columns = stage.width * (IsGated(stage.options.activation) ? 2 : 1);
-    const uint32_t column = stage.options.interleaved ? 2 * first : first;
-    return static_cast<const T*>(stage.x) + (uint64_t{token} * columns + column);
+    const int64_t column = stage.options.interleaved ? int64_t{2} * first : first;
+    return static_cast<const T*>(stage.x) + (int64_t{token} * columns + column);
   }
 
   // The source's slots that follow the `done` first.

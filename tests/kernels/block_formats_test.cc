@@ -65,6 +65,20 @@ TEST_P(BlockFormatsTest, EachRowOfATokenTakesItsExpertsScale) {
   }
 }
 
+// A GPU's warp takes two of these rows, and half as many columns.
+TEST_P(BlockFormatsTest, SwizzledNvfp4MatchesForAnyNumberOfRowsAndColumns) {
+  VerifyRounds(40, [](Random& random) {
+    const int hadamard = random.Pick({0, 0, 16, 256, 512});
+    const int rows = random.LogInt(1, 140);
+    const int width = RoundUp(random.Int(1, 1400), std::max(hadamard, 16));
+    return Case<Quantize>{
+        {{.format = Format::kNvfp4, .hadamard = hadamard, .scale_layout = ScaleLayout::kSwizzled}},
+        {{"x", random.Normal(random.Pick({DType::kBF16, DType::kF16}), {rows, width})},
+         {"scales", random.Uniform(DType::kF32, {5}, 0.001, 2)},
+         {"ids", random.Uniform(DType::kI32, {rows}, -1, 4)}}};
+  });
+}
+
 // Its rows are written past the cache.
 TEST_P(BlockFormatsTest, MatchesOnALargeBatch) {
   Random random(1);

@@ -271,6 +271,8 @@ class Paths {
       counted.in["counts"] = HostTensor::Of(DType::kI32, {2}, {2, 2});
       add(counted, "BlockQuantizeCountedKernel", "UnrotatedBlocks");
     }
+    add(Quantizing(dtype, 1600, {.format = Format::kNvfp4, .scale_layout = ScaleLayout::kSwizzled}),
+        "BlockQuantizeKernel", "SwizzledNvfp4Blocks");
   }
 
   Random random_{1};
