@@ -35,7 +35,6 @@ template <class... Pieces>
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
   if (absl::IsNotFound(status)) Raise(PyExc_FileNotFoundError, status.message());
-  if (absl::IsUnimplemented(status)) Raise(PyExc_NotImplementedError, status.message());
   Raise(absl::IsInvalidArgument(status) ? PyExc_ValueError : PyExc_RuntimeError, status.message());
 }
 
