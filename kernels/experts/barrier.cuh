@@ -67,6 +67,11 @@ struct Cursor {
     parity ^= 1;
   }
 
+  // `steps` is at most `stages`.
+  __device__ __forceinline__ Cursor Earlier(int steps, int stages) const {
+    return slot >= steps ? Cursor{slot - steps, parity} : Cursor{slot - steps + stages, parity ^ 1};
+  }
+
   int slot = 0;
   uint32_t parity = 0;
 };

@@ -7,14 +7,10 @@
 
 namespace moed::internal {
 
-inline int64_t OrderOffset(const Matrices& matrices, int expert, int half) {
-  return (int64_t{expert} * matrices.halves + half) * matrices.inputs;
-}
-
 // Whether up takes its inputs in another order than the gate.
 inline bool HalvesDiffer(const Matrices& matrices, int expert) {
   if (matrices.order == nullptr || matrices.halves == 1) return false;
-  const int32_t* up = matrices.order + OrderOffset(matrices, expert, 1);
+  const int32_t* up = matrices.order + matrices.OrderOffset(expert, 1);
   return !std::equal(up - matrices.inputs, up, up);
 }
 
@@ -22,7 +18,7 @@ inline bool HalvesDiffer(const Matrices& matrices, int expert) {
 template <class Value>
 void PutInOrder(const Matrices& matrices, int expert, int half, const Value* from, Value nan,
                 Value* to) {
-  const int64_t first = OrderOffset(matrices, expert, half);
+  const int64_t first = matrices.OrderOffset(expert, half);
   const int32_t* order = matrices.order + first;
   const auto inputs = static_cast<uint32_t>(matrices.inputs);
   for (uint32_t i = 0; i < inputs; ++i) {

@@ -49,6 +49,10 @@ struct Matrices {
   const int32_t* order = nullptr;
   StatusWord* status = nullptr;  // for a bad order
 
+  MOED_HOST_DEVICE int64_t OrderOffset(int expert, int half) const {
+    return (int64_t{expert} * halves + half) * inputs;
+  }
+
   // Which row of `scales` an FP8 matrix's row uses.
   MOED_HOST_DEVICE int64_t Fp8ScaleRow(int expert, int output) const {
     const int half_outputs = outputs / halves;

@@ -145,4 +145,30 @@ inline int64_t MostGroups(const ProjectStage& stage, int64_t size) {
 // the next columns. So the tiles that run together share weights and tokens in the L2 cache.
 constexpr int kBandGroups = 8;
 
+struct TilePlace {
+  int group;
+  int column;
+};
+
+// For a tile that exists. `band_tiles` are those in a full band.
+__device__ __forceinline__ TilePlace PlaceInBands(uint32_t tile, uint32_t groups,
+                                                  const Divisor& band_tiles) {
+  const uint32_t band = band_tiles.Quotient(tile);
+  const uint32_t within = tile - band * band_tiles.value();
+  const uint32_t band_groups = min(kBandGroups, groups - band * kBandGroups);
+  const uint32_t column = band_groups == kBandGroups ? within / kBandGroups : within / band_groups;
+  return {static_cast<int>(band * kBandGroups + within - column * band_groups),
+          static_cast<int>(column)};
+}
+
+// Calls `work` with the least of a shape's sizes that covers `input_rows`.
+template <class Shape, int kRows = Shape::kLeastInputRows, class Work>
+__device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
+  if constexpr (kRows < Shape::kMostInputRows) {
+    if (input_rows > kRows)
+      return WithCoveringSize<Shape, Shape::SizeAfter(kRows)>(input_rows, work);
+  }
+  work(std::integral_constant<int, kRows>());
+}
+
 }  // namespace moed::internal

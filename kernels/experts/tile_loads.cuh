@@ -46,11 +46,18 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Reads `bytes` of the chunk, and fills the rest with zeros.
-__device__ __forceinline__ void StartCopy(uint32_t to, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
-               "r"(bytes)
-               : "memory");
+// Reads `bytes` of the chunk, and fills the rest with zeros. It has no branch, so that the
+// addresses of several copies can be worked out together.
+__device__ __forceinline__ void StartCopyIf(bool wanted, uint32_t to, const void* from, int bytes) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(+wanted)
+      : "memory");
+}
+
+__device__ __forceinline__ void StartCopy(uint32_t to, const void* from, int bytes) {
+  StartCopyIf(true, to, from, bytes);
 }
 
 // Reads up to four of the `left` bytes at `from`, and fills the rest of the word with zeros.

@@ -100,5 +100,20 @@ TEST_P(WeightFormatsTest, LargeLayersGiveEachTokenWhatItGetsAlone) {
   });
 }
 
+// On a GPU each block takes several tiles, of any number of stages. So the scales that several
+// stages share are replaced while the ring is full, and pairs of stages begin in any of its slots.
+TEST_P(WeightFormatsTest, ManyExpertsMatchWithRowsOfAnyLength) {
+  const bool on_cpu = GetParam() == DeviceKind::kCpu;
+  VerifyRounds(on_cpu ? 2 : 24, [&](Random& random) {
+    const DType format = random.Pick({kInt4, kInt4, kNvfp4, DType::kU8});
+    LayerSizes sizes{random.Pick({100, 200}), 4, on_cpu ? 20 : 400,
+                     256 * random.LogInt(1, 9) - random.Pick({0, 0, 32}), 32};
+    if (random.OneIn(2)) std::swap(sizes.hidden, sizes.inner);
+    Case<Experts> call = MakeExperts(random, format, DType::kBF16, sizes);
+    if (format == kInt4 && random.OneIn(2)) MakeSymmetric(call.in);
+    return call;
+  });
+}
+
 }  // namespace
 }  // namespace moed::test

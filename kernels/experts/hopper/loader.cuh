@@ -18,12 +18,8 @@ class TileOrder {
 
   __device__ __forceinline__ PairTile Current() const {
     if (number_ >= groups_ * call_.column_tiles) return {};
-    const uint32_t band = call_.band_tiles.Quotient(number_);
-    const uint32_t within = number_ - band * call_.band_tiles.value();
-    const uint32_t band_groups = min(kBandGroups, groups_ - static_cast<int>(band) * kBandGroups);
-    const int group = band * kBandGroups + within % band_groups;
-    return {FindGroup(call_.stage, call_.group_rows, group),
-            static_cast<int>(within / band_groups) * Shape::kPairs};
+    const auto [group, column] = PlaceInBands(number_, groups_, call_.band_tiles);
+    return {FindGroup(call_.stage, call_.group_rows, group), column * Shape::kPairs};
   }
 
   // Comes some time before Advance, which then need not wait for the counter.

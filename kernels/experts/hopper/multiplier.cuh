@@ -157,17 +157,6 @@ class TileMultiplier {
   int held_slot_ = -1;  // the stage that the tensor cores may still read
 };
 
-// Calls `work` with the least size that covers `input_rows`. Sizes that decode their weights are
-// further apart, since each costs much code.
-template <class Shape, int kRows = kRowUnit, class Work>
-__device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
-  if constexpr (kRows < Shape::kMostInputRows) {
-    constexpr int kNext = kRows + (Shape::kAsStored || kRows < 32 ? kRowUnit : 2 * kRowUnit);
-    if (input_rows > kRows) return WithCoveringSize<Shape, kNext>(input_rows, work);
-  }
-  work(std::integral_constant<int, kRows>());
-}
-
 template <class Shape>
 __device__ __forceinline__ void MultiplyTiles(const Call& call, const uint8_t* stages, Ring& ring) {
   Cursor cursor;

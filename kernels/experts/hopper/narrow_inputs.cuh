@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
   const int width = stage.source.width;
   AwaitPreviousKernel();
   // The rows of no expert were never written.
-  if (row >= (stage.second ? stage.FirstRow(stage.matrices.experts) : stage.source.rows)) return;
+  if (row >= stage.source.rows || (stage.second && !stage.HasExpert(row))) return;
 
   const auto* from = static_cast<const uint16_t*>(stage.source.values) + row * width;
   const auto for_each_run = [&](auto work) {

@@ -32,6 +32,7 @@ struct Fp8WeightsAndInputs : Fp8Weights {
 template <class WeightFormat, int kInputRows, int kSlabCount = 1>
 struct TileShape {
   using Format = WeightFormat;
+  static constexpr int kLeastInputRows = kRowUnit;
   static constexpr int kMostInputRows = kInputRows;
   static constexpr int kSlabs = kSlabCount;
   static constexpr int kPairs = kSlabs * kSlabPairs;
@@ -52,6 +53,11 @@ struct TileShape {
   // Few rows need few registers, and then a second block hides the first one's waits.
   static constexpr int kBlocksPerSm = kInputRows <= kFewInputRows ? 2 : 1;
   static constexpr int kRingOffset = (kBlocksPerSm == 2 ? 112 : 226) << 10;
+
+  // Sizes that decode their weights are further apart, since each costs much code.
+  static constexpr int SizeAfter(int rows) {
+    return rows + (kAsStored || rows < 32 ? kRowUnit : 2 * kRowUnit);
+  }
 };
 
 struct Call {

@@ -51,20 +51,36 @@ inline bool MapBytes(const void* start, const std::array<cuuint64_t, 5>& sizes,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+// True in one lane of a whole warp. The compiler then knows that a copy is started only once, and
+// spares a loop over the lanes.
+__device__ __forceinline__ bool ChooseLane() {
+  uint32_t chosen = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
+#endif
+  return chosen != 0;
+}
+
 __device__ __forceinline__ void PrefetchMap(const CUtensorMap& map) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 #endif
 }
 
-// Copies the box of a five-dimensional map that starts at `at`.
+// Copies the box of a five-dimensional map that starts at `at`. Lines that are read only `once`
+// leave L2 first. Others get no hint, since even evict_normal is slower than none.
 __device__ __forceinline__ void StartBoxCopy(void* to, const CUtensorMap& map, const int (&at)[5],
-                                             Barrier& done) {
+                                             Barrier& done, bool once = false) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
-      "%3, %4, %5, %6}], [%7];" ::"r"(SharedAddress(to)),
+      "{ .reg .pred once; .reg .b64 policy; setp.ne.u32 once, %8, 0;"
+      "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "@once cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], policy;"
+      "@!once cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]; }" ::"r"(SharedAddress(to)),
       "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-      "r"(SharedAddress(&done))
+      "r"(SharedAddress(&done)), "r"(+once)
       : "memory");
 }
 

@@ -29,7 +29,7 @@ static __global__ void __launch_bounds__(kArrangeThreads)
   const int64_t source_row = matrices.ordered ? stage.SourceRow(row) : row;
   const auto* from = reinterpret_cast<const uint16_t*>(
       source.base + ((source_row << split) + (blockIdx.x & split)) * source.row_stride);
-  const int64_t first_order = matrices.ordered ? int64_t{stage.ExpertOf(row)} * matrices.halves : 0;
+  const int expert = matrices.ordered ? stage.ExpertOf(row) : 0;
   if (staged) {
     for (uint32_t at = 8 * threadIdx.x; at < inputs; at += 8 * kArrangeThreads) {
       *reinterpret_cast<uint4*>(staged_row + at) = *reinterpret_cast<const uint4*>(from + at);
@@ -39,7 +39,7 @@ static __global__ void __launch_bounds__(kArrangeThreads)
   }
   const uint32_t words = stage.source.CopyRowBytes() / 4;
   for (int version = 0; version < stage.CopiedVersions(); ++version) {
-    const int64_t first_place = (first_order + version) * inputs;
+    const int64_t first_place = matrices.OrderOffset(expert, version);
     const int32_t* __restrict__ order = matrices.order + first_place;
     uint32_t* to = reinterpret_cast<uint32_t*>(stage.source_copy) +
                    (version * stage.CopiedRows() + blockIdx.x) * words;

@@ -27,7 +27,7 @@ __device__ __forceinline__ Value SharedAt(uint32_t address) {
 struct WindowBytes {
   template <class Value>
   __device__ __forceinline__ Value At(int byte = 0) const {
-    return SharedAt<Value>(window + ((position + byte) & mask));
+    return SharedAt<Value>(window ^ ((position + byte) & mask));
   }
 
   uint32_t window;

@@ -10,8 +10,7 @@ namespace moed::internal::nibbles {
 // Calls `prepare` for each tile. The function that it returns fills a stage and arrives at its
 // barrier. A lone warp issues slowly, so that function must have little left to work out.
 template <class Prepare>
-__device__ __forceinline__ void FillStages(const Call& call, uint8_t* stages, Ring& ring,
-                                           Prepare prepare) {
+__device__ __forceinline__ void FillStages(const Call& call, Ring& ring, Prepare prepare) {
   Cursor cursor;
   ForEachTile(ring, [&](const UnitTile& tile, const uint32_t* sources) {
     const auto fill = prepare(tile, sources);
@@ -20,18 +19,9 @@ __device__ __forceinline__ void FillStages(const Call& call, uint8_t* stages, Ri
       ring.empty[cursor.slot].Await(cursor.parity ^ 1);
       if (number == call.wanting_stage && threadIdx.x == kWeightLoader * kWarpSize)
         ring.wanted.Arrive();
-      fill(number, stages + cursor.slot * call.stage_bytes, ring.full[cursor.slot]);
+      fill(number, cursor);
     }
   });
-}
-
-// Without a branch, so that the addresses of several copies can be worked out together.
-__device__ __forceinline__ void StartCopyIf(bool wanted, uint32_t to, const void* from, int bytes) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
-      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(+wanted)
-      : "memory");
 }
 
 // Copies chunks of rows that may lie anywhere.
@@ -87,13 +77,14 @@ __device__ __forceinline__ void CopyWeights(const Call& call, uint8_t* stages, R
   const ChunkCopier copier(matrices.values, row_bytes);
   const int byte = Lane() % kRowChunks * kChunkBytes;
   const int own_row = Lane() / kRowChunks;
-  FillStages(call, stages, ring, [&](const UnitTile& tile, auto) {
+  FillStages(call, ring, [&](const UnitTile& tile, auto) {
     const uint8_t* matrix = Kept(static_cast<const uint8_t*>(matrices.values) +
                                  int64_t{tile.expert} * matrices.outputs * row_bytes);
-    return [&, matrix](int number, uint8_t* stage, Barrier& full) {
+    return [&, matrix](int number, const Cursor& cursor) {
+      const uint32_t stage = SharedAddress(stages) + cursor.slot * call.stage_bytes;
       const int at = number * Shape::kRowBytes + byte;
       const uint8_t* from = Kept(matrix + at);
-      copier.CopyAndArrive(row_bytes - at, full, [&](auto copy) {
+      copier.CopyAndArrive(row_bytes - at, ring.full[cursor.slot], [&](auto copy) {
 #pragma unroll 1
         for (int unit = 0; unit < tile.units; ++unit) {
 #pragma unroll
@@ -101,8 +92,8 @@ __device__ __forceinline__ void CopyWeights(const Call& call, uint8_t* stages, R
             const int row = first % 8 + own_row;
             const uint32_t output = call.steps.OutputAt(tile.first_unit + unit, first / 8, row);
             copy(output < matrices.outputs,
-                 SharedAddress(stage) + unit * Shape::kUnitBytes +
-                     first / 8 * 8 * Shape::kRowBytes + Swizzled<Shape::kRowBytes>(row, byte),
+                 stage + unit * Shape::kUnitBytes + first / 8 * 8 * Shape::kRowBytes +
+                     Swizzled<Shape::kRowBytes>(row, byte),
                  from + uint64_t{output} * row_bytes);
           }
         }
@@ -111,18 +102,40 @@ __device__ __forceinline__ void CopyWeights(const Call& call, uint8_t* stages, R
   });
 }
 
-// Hopper's copy engine takes a unit in one instruction.
+// Hopper's copy engine takes a unit in one instruction. Memory is faster when a row's pieces are
+// asked for two at a time, so an even stage may also start the next one's.
 template <class Shape>
 __device__ __forceinline__ void MapWeights(const Call& call, uint8_t* stages, Ring& ring) {
-  FillStages(call, stages, ring, [&](const UnitTile& tile, auto) {
-    return [&](int number, uint8_t* stage, Barrier& full) {
-      if (Lane() != 0) return full.Arrive();
-      full.ArriveAndExpect(tile.units * Shape::kUnitBytes);
-#pragma unroll 1
-      for (int unit = 0; unit < tile.units; ++unit) {
+  const bool paired = !Shape::kWide && call.paired;
+  FillStages(call, ring, [&](const UnitTile& tile, auto) {
+    return [&](int number, const Cursor& cursor) {
+      Barrier& full = ring.full[cursor.slot];
+      hopper::ChooseLane() ? full.ArriveAndExpect(tile.units * Shape::kUnitBytes) : full.Arrive();
+      if (paired && number % 2 != 0) return;
+      const auto start = [&](int unit, int piece, int slot, bool once) {
         hopper::StartBoxCopy(
-            stage + unit * Shape::kUnitBytes, call.weights,
-            {number * Shape::kRowBytes, 8 * (tile.first_unit + unit), 0, 0, tile.expert}, full);
+            stages + slot * call.stage_bytes + unit * Shape::kUnitBytes, call.weights,
+            {piece * Shape::kRowBytes, 8 * (tile.first_unit + unit), 0, 0, tile.expert},
+            ring.full[slot], once);
+      };
+      const auto for_each_unit = [&](auto work) {
+        if (!hopper::ChooseLane()) return;
+#pragma unroll 1
+        for (int unit = 0; unit < tile.units; ++unit) work(unit);
+      };
+      if (paired && number + 1 < call.tile_stages) {
+        Cursor next = cursor;
+        next.Advance(call.stages);
+        // The whole warp waits, which keeps the copies' operands in uniform registers.
+        ring.empty[next.slot].Await(next.parity ^ 1);
+        for_each_unit([&](int unit) {
+          start(unit, number, cursor.slot, /*once=*/true);
+          start(unit, number + 1, next.slot, /*once=*/true);
+        });
+      } else if (!Shape::kWide && call.whole_lines) {
+        for_each_unit([&](int unit) { start(unit, number, cursor.slot, /*once=*/true); });
+      } else {
+        for_each_unit([&](int unit) { start(unit, number, cursor.slot, /*once=*/false); });
       }
     };
   });
@@ -161,17 +174,18 @@ __device__ __forceinline__ void LoadInputs(const Call& call, uint8_t* stages, Ri
   // Arranged rows are aligned, and padded to whole spans.
   const ChunkCopier copier =
       Shape::kWide ? ChunkCopier(nullptr, 0) : ChunkCopier(call.inputs, row_bytes);
-  FillStages(call, stages, ring, [&](const UnitTile& tile, const uint32_t* sources) {
+  FillStages(call, ring, [&](const UnitTile& tile, const uint32_t* sources) {
     const int rows = Kept(tile.rows * PlanesOf(call.stage));
-    return [&, sources, rows](int number, uint8_t* stage, Barrier& full) {
+    return [&, sources, rows](int number, const Cursor& cursor) {
+      const uint32_t stage = SharedAddress(stages) + cursor.slot * call.stage_bytes;
+      Barrier& full = ring.full[cursor.slot];
       const int at = number * kRowBytes + chunk * kChunkBytes;
       copier.CopyAndArrive(Shape::kWide ? kChunkBytes : row_bytes - at, full, [&](auto copy) {
         const int versions = Shape::Format::kGeneral && call.version_bytes != 0 ? 2 : 1;
 #pragma unroll 1
         for (int version = 0; version < versions; ++version) {
           const uint8_t* from = Kept(call.inputs + version * call.version_bytes + at);
-          const uint32_t to =
-              SharedAddress(stage) + call.inputs_offset + version * call.staged_rows * kRowBytes;
+          const uint32_t to = stage + call.inputs_offset + version * call.staged_rows * kRowBytes;
 #pragma unroll 1
           for (int first = own_first; first < rows; first += kRowsAtOnce) {
             const auto own = BitCast<std::array<uint32_t, kOwnRows>>(
@@ -190,64 +204,70 @@ __device__ __forceinline__ void LoadInputs(const Call& call, uint8_t* stages, Ri
   });
 }
 
-// A lane takes one row of each unit. Those are a multiple of 16 rows apart, so they all lie alike
-// among the chunks. The first chunk may start before a misaligned tensor, but never in another
-// page.
-class WindowLoader {
- public:
-  __device__ __forceinline__ WindowLoader(const Call& call, const Windows& windows,
-                                          const UnitTile& tile)
-      : windows_(windows), unit_bytes_(8 * call.steps.within * windows.row_bytes) {
-    const int outputs = call.stage.matrices.outputs;
-    const int output = call.steps.OutputAt(tile.first_unit, Lane() / 8, Lane() % 8);
-    row_ = Kept(windows.base + (int64_t{tile.expert} * outputs + output) * windows.row_bytes);
-    units_ = Kept(min(tile.units, CeilDiv(outputs - output, 8 * call.steps.within)));
-  }
-
-  __device__ __forceinline__ void Start(uint32_t first_group, uint32_t stage) const {
-    const int skipped = first_group * windows_.group_bytes;
-    const int lead = Misalignment(row_ + skipped);
+// Neighbouring lanes take the chunks of a window, so that they ask memory for it once. Each takes
+// the same row of every unit. Those are a multiple of 16 rows apart, so they all lie alike among
+// the chunks. The first chunk may start before a misaligned tensor, but never in another page.
+__device__ __forceinline__ void StartWindows(const Call& call, const Windows& windows,
+                                             const UnitTile& tile, uint32_t first_group,
+                                             uint32_t sheet) {
+  const int outputs = call.stage.matrices.outputs;
+  const int unit_outputs = 8 * call.steps.within;
+  const uint32_t unit_bytes = unit_outputs * windows.row_bytes;
+  const int skipped = first_group * windows.group_bytes;
+  const uint8_t* matrix = windows.base + int64_t{tile.expert} * outputs * windows.row_bytes;
 #pragma unroll 1
-    for (int at = -lead; at < windows_.needed_bytes; at += kChunkBytes) {
-      const uint8_t* from = Kept(row_ + (skipped + at));
-      const uint32_t to = Kept(stage + windows_.offset + Lane() * windows_.bytes);
-      const uint32_t low_bits = reinterpret_cast<uintptr_t>(from);
-      const int left = windows_.row_bytes - skipped - at;
-      const auto copy = [&](int bytes) {
+  for (int row = Lane() >> windows.chunk_shift; row < kUnitRows;
+       row += kWarpSize >> windows.chunk_shift) {
+    const int output = call.steps.OutputAt(tile.first_unit, row / 8, row % 8);
+    const uint8_t* wanted = matrix + uint64_t{windows.row_bytes} * output + skipped;
+    const int at = (Lane() * kChunkBytes & (windows.bytes - 1)) - Misalignment(wanted);
+    const int left = windows.row_bytes - skipped - at;
+    const int rows_left =
+        Kept(at < windows.needed_bytes ? min(outputs - output, tile.units * unit_outputs) : 0);
+    const uint8_t* from = Kept(wanted + at);
+    const uint32_t to = Kept(sheet + windows.Place(row));
+    const uint32_t low_bits = reinterpret_cast<uintptr_t>(from);
+    const auto copy = [&](int bytes) {
 #pragma unroll
-        for (uint32_t unit = 0; unit < kMostUnits; ++unit) {
-          StartCopyIf(static_cast<int>(unit) < units_,
-                      to + unit * kUnitRows * windows_.bytes +
-                          ((low_bits + unit * unit_bytes_) & (windows_.bytes - 1)),
-                      from + uint64_t{unit} * unit_bytes_, bytes);
-        }
-      };
-      // A size that is known here saves most of a copy's instructions.
-      if (left >= kChunkBytes) {
-        copy(kChunkBytes);
-      } else {
-        copy(max(left, 0));
+      for (uint32_t unit = 0; unit < kMostUnits; ++unit) {
+        StartCopyIf(static_cast<int>(unit) * unit_outputs < rows_left,
+                    (to + unit * kUnitRows * windows.bytes) ^
+                        ((low_bits + unit * unit_bytes) & (windows.bytes - 1)),
+                    from + uint64_t{unit} * unit_bytes, bytes);
       }
+    };
+    // A size that is known here saves most of a copy's instructions.
+    if (__all_sync(kAllLanes, rows_left <= 0 || left >= kChunkBytes)) {
+      copy(kChunkBytes);
+    } else {
+      copy(max(min(left, kChunkBytes), 0));
     }
   }
+}
 
- private:
-  const Windows& windows_;
-  uint32_t unit_bytes_;
-  const uint8_t* row_;
-  int units_;
-};
-
+// A sheet comes with the first stage that needs it, and replaces the sheet before the last.
 template <class Shape>
 __device__ __forceinline__ void LoadScales(const Call& call, uint8_t* stages, Ring& ring) {
-  FillStages(call, stages, ring, [&](const UnitTile& tile, auto) {
-    return [&call, scales = WindowLoader(call, call.scales, tile),
-            zero_points = WindowLoader(call, call.zero_points, tile)](int number, uint8_t* stage,
-                                                                      Barrier& full) {
-      const uint32_t first_group = call.group_runs.Quotient(number * (Shape::kInputs / kRunInputs));
-      scales.Start(first_group, SharedAddress(stage));
-      if constexpr (Shape::Format::kGeneral) zero_points.Start(first_group, SharedAddress(stage));
-      full.ArriveAfterCopies();
+  uint32_t sheets = 0;
+  int since_last = kMostStages;
+  FillStages(call, ring, [&](const UnitTile& tile, auto) {
+    return [&](int number, const Cursor& cursor) {
+      if ((number & ((1 << call.sheet_shift) - 1)) == 0) {
+        // The replaced sheet's last stage may still be in the ring.
+        if (since_last + 1 < call.stages) {
+          const Cursor reader = cursor.Earlier(since_last + 1, call.stages);
+          ring.empty[reader.slot].Await(reader.parity);
+        }
+        since_last = 0;
+        const uint32_t sheet = SharedAddress(stages) + call.SheetOffset(sheets++);
+        const uint32_t group = call.group_runs.Quotient(number * (Shape::kInputs / kRunInputs));
+        StartWindows(call, call.scales, tile, group, sheet);
+        if (Shape::Format::kGeneral && call.zero_points.base != nullptr) {
+          StartWindows(call, call.zero_points, tile, group, sheet);
+        }
+      }
+      ++since_last;
+      ring.full[cursor.slot].ArriveAfterCopies();
     };
   });
 }

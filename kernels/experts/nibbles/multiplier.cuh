@@ -127,23 +127,13 @@ __device__ __forceinline__ void MultiplyWide(const Call& call, const RunReader<S
     // The last stage is opened again in vain, since a branch here would make the compiler wait
     // after every multiplication. So would any that were still under way at the loop's end.
     if (number + 1 < call.tile_stages) cursor.Advance(call.stages);
-    open_stage(number + 1);
+    open_stage(min(number + 1, call.tile_stages - 1));
     hopper::AwaitMultiplies<0>();
     ring.empty[slot].ArriveForWarp();
   }
   cursor.Advance(call.stages);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) hopper::Pin(of_halves[i % 2][i / 2]);
-}
-
-// Calls `work` with the least size that covers `input_rows`.
-template <class Shape, int kRows = Shape::kLeastInputRows, class Work>
-__device__ __forceinline__ void WithCoveringSize(int input_rows, Work work) {
-  if constexpr (kRows < Shape::kMostInputRows) {
-    constexpr int kNext = kRows + (kRows < 32 ? 8 : kRowUnit);
-    if (input_rows > kRows) return WithCoveringSize<Shape, kNext>(input_rows, work);
-  }
-  work(std::integral_constant<int, kRows>());
 }
 
 // `warp` counts from the first multiplying one.
@@ -153,7 +143,10 @@ __device__ __forceinline__ void MultiplyTiles(const Call& call, uint32_t stages,
   const int unit = warp / Shape::kUnitWarps;
   const int pair = warp % Shape::kUnitWarps;
   Cursor cursor;
+  uint32_t sheets = 0;
   ForEachTile(ring, [&](const UnitTile& tile, auto) {
+    const uint32_t earlier_sheets = sheets;
+    sheets += call.tile_sheets;
     // Hopper's multiplications need all four warps of a group.
     if (unit >= (Shape::kWide ? RoundUp(tile.units, 4) : tile.units)) {
 #pragma unroll 1
@@ -163,7 +156,8 @@ __device__ __forceinline__ void MultiplyTiles(const Call& call, uint32_t stages,
       }
       return;
     }
-    const RunReader<Shape> reader(call, tile, min(unit, tile.units - 1), pair);
+    const RunReader<Shape> reader(call, stages, earlier_sheets, tile, min(unit, tile.units - 1),
+                                  pair);
     const Writer<Shape> writer(call.stage, tile,
                                2 * (8 * (tile.first_unit + unit) + OwnRow<Shape>()) + pair);
     typename Writer<Shape>::Sums sums;

@@ -41,21 +41,29 @@ struct TileShape {
   static constexpr int kInputs = kSpans * kSpanInputs;  // in a stage
   static constexpr int kRowBytes = kInputs / 2;
   static constexpr int kUnitBytes = kUnitRows * kRowBytes;
+
+  static constexpr int SizeAfter(int rows) { return rows + (rows < 32 ? 8 : kRowUnit); }
 };
 
-// Scales or zero points. A stage has a window on those of each weight row, with the aligned chunks
-// around the ones that it needs. The low bits of a byte's address are its place in the window.
+// Scales or zero points. A sheet has a window on those of each weight row, with the aligned chunks
+// around the ones that it needs.
 struct Windows {
   __device__ __forceinline__ uint32_t LowBits(uint32_t row) const {
     return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(base)) + row * row_bytes;
+  }
+  // A byte of a staged row lies at this place in the sheet, xor the low bits of its address. The
+  // same chunks of a quarter's rows then lie in different banks.
+  __device__ __forceinline__ uint32_t Place(uint32_t row) const {
+    return offset + row * bytes + row % 8 * bytes / (8 * kChunkBytes) * kChunkBytes;
   }
 
   const uint8_t* base = nullptr;
   uint32_t row_bytes = 0;
   uint32_t group_bytes = 0;  // for the runs that share a scale, or for one run
-  int needed_bytes = 0;      // at most, by a stage
+  int needed_bytes = 0;      // at most, by a sheet
   uint32_t bytes = 0;        // of a window, a power of two
-  int offset = 0;            // in a stage
+  int chunk_shift = 0;       // its chunks as a power of two
+  int offset = 0;            // in a sheet
 };
 
 // How many matrix rows apart the staged ones are.
@@ -70,12 +78,20 @@ struct RowSteps {
   uint32_t to_third;
 };
 
-// A stage holds the units, the input rows, the scales and the zero points. Where gate and up each
-// have an order, there is a version of the input rows for each.
+// A stage holds the units and the input rows. Where gate and up each have an order, there is a
+// version of the input rows for each. A stage needs too few of a row's scales for memory to serve
+// them well, so a sheet holds the scales and zero points of several. Two sheets follow the stages.
 struct Call {
+  __host__ __device__ int SheetOffset(uint32_t number) const {
+    return stages * stage_bytes + number % 2 * sheet_bytes;
+  }
+  __host__ __device__ int RingOffset() const { return SheetOffset(1) + sheet_bytes; }
+
   CUtensorMap weights;
   ProjectStage stage;
-  bool mapped = false;  // whether `weights` is set
+  bool mapped = false;       // whether `weights` is set
+  bool whole_lines = false;  // whether no two stages share a cache line of weights
+  bool paired = false;       // with whole lines, whether two stages' are asked for together
   RowSteps steps;
   int tile_stages = 0;
   Divisor group_rows{1};
@@ -92,6 +108,9 @@ struct Call {
   int inputs_offset = 0;
   Windows scales;
   Windows zero_points;
+  int sheet_shift = 0;  // the stages that share a sheet, as a power of two
+  int tile_sheets = 0;
+  int sheet_bytes = 0;
   int stage_bytes = 0;
   int stages = 0;
 };

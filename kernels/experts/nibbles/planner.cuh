@@ -10,12 +10,8 @@ namespace moed::internal::nibbles {
 __device__ __forceinline__ UnitTile FindTile(const Call& call, uint32_t groups, uint32_t tile) {
   const uint32_t column_tiles = call.band_tiles.value() / kBandGroups;
   if (tile >= groups * column_tiles) return {};
-  const uint32_t band = call.band_tiles.Quotient(tile);
-  const uint32_t within = tile - band * call.band_tiles.value();
-  const uint32_t band_groups = min(kBandGroups, groups - band * kBandGroups);
-  const uint32_t column = band_groups == kBandGroups ? within / kBandGroups : within / band_groups;
+  const auto [group, column] = PlaceInBands(tile, groups, call.band_tiles);
   const int first = column * call.tile_units;
-  const int group = band * kBandGroups + within - column * band_groups;
   return {FindGroup(call.stage, call.group_rows, group), first,
           min(call.tile_units, call.matrix_units - first)};
 }

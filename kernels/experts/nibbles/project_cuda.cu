@@ -19,20 +19,23 @@ namespace {
 template <class Shape>
 __device__ __forceinline__ void RunBlock(const Call& call) {
   extern __shared__ __align__(1024) uint8_t stages[];
-  auto& ring = *reinterpret_cast<Ring*>(stages + call.stages * call.stage_bytes);
-  if (threadIdx.x < kMostStages) {
-    ring.full[threadIdx.x].Initialize(Shape::kLoaders * kWarpSize);
-    ring.empty[threadIdx.x].Initialize(Shape::kMultipliers);
-    if (threadIdx.x < kQueuedTiles) {
-      ring.planned[threadIdx.x].Initialize(kWarpSize);
-      ring.taken[threadIdx.x].Initialize(Shape::kLoaders + Shape::kMultipliers);
+  auto& ring = *reinterpret_cast<Ring*>(stages + call.RingOffset());
+  // The shuffle tells the compiler that a warp does not diverge here.
+  const int warp = FromLane(Warp(), 0);
+  // A warp sets up only one barrier at a time, so several share the work.
+  static_assert(Shape::kThreads >= (kMostStages + kQueuedTiles) * kWarpSize);
+  if (Lane() == 0) {
+    if (warp < kMostStages) {
+      ring.full[warp].Initialize(Shape::kLoaders * kWarpSize);
+      ring.empty[warp].Initialize(Shape::kMultipliers);
+    } else if (const int slot = warp - kMostStages; slot < kQueuedTiles) {
+      ring.planned[slot].Initialize(kWarpSize);
+      ring.taken[slot].Initialize(Shape::kLoaders + Shape::kMultipliers);
     }
-    if (threadIdx.x == 0) ring.wanted.Initialize(1);
+    if (warp == 0) ring.wanted.Initialize(1);
     FenceAsyncUnits();
   }
   __syncthreads();
-  // The shuffle tells the compiler that a warp does not diverge here.
-  const int warp = FromLane(Warp(), 0);
   if (warp >= Shape::kFirstMultiplier) {
     if constexpr (Shape::kWide) asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
     return MultiplyTiles<Shape>(call, SharedAddress(stages), ring, warp - Shape::kFirstMultiplier);
@@ -74,22 +77,40 @@ bool MapUnits(Call& call) {
   return call.mapped;
 }
 
-// `value_bytes` is the size of one scale or zero point.
-template <class Shape>
-Windows WindowsOf(const Matrices& matrices, const void* base, int value_bytes) {
-  if (base == nullptr) return {.bytes = 1};  // reads then stay within the stage
+// For a sheet of `inputs`. `value_bytes` is the size of one scale or zero point.
+Windows WindowsOf(const Matrices& matrices, const void* base, int value_bytes, int inputs) {
+  if (base == nullptr) return {.bytes = 1};  // reads then stay within the sheet
   const int group = std::max(matrices.group, kRunInputs);
   const int group_bytes = group / matrices.group * value_bytes;
   const int row_bytes = matrices.inputs / matrices.group * value_bytes;
-  const bool even = Shape::kInputs % group == 0;
-  const int groups = even ? Shape::kInputs / group : (Shape::kInputs - kRunInputs) / group + 2;
+  const bool even = inputs % group == 0;
+  const int groups = even ? inputs / group : (inputs - kRunInputs) / group + 2;
   const int step = even ? groups * group_bytes : group_bytes;
   const int starts =
       reinterpret_cast<uintptr_t>(base) % kChunkBytes | row_bytes | step | kChunkBytes;
   const int most_lead = kChunkBytes - (starts & -starts);
-  return {static_cast<const uint8_t*>(base), static_cast<uint32_t>(row_bytes),
-          static_cast<uint32_t>(group_bytes), groups * group_bytes,
-          std::bit_ceil<uint32_t>(std::max(most_lead + groups * group_bytes, kChunkBytes))};
+  const int needed = groups * group_bytes;
+  const uint32_t chunks = std::bit_ceil<uint32_t>(CeilDiv(most_lead + needed, kChunkBytes));
+  return {.base = static_cast<const uint8_t*>(base),
+          .row_bytes = static_cast<uint32_t>(row_bytes),
+          .group_bytes = static_cast<uint32_t>(group_bytes),
+          .needed_bytes = needed,
+          .bytes = chunks * kChunkBytes,
+          .chunk_shift = std::countr_zero(chunks)};
+}
+
+// A sheet serves as many stages as keep its windows small.
+template <class Shape>
+void ChooseSheet(Call& call) {
+  constexpr uint32_t kMostWindowBytes = 32;  // measured on the H100 and the H200
+  const Matrices& matrices = call.stage.matrices;
+  for (call.sheet_shift = std::bit_width<uint32_t>(call.tile_stages - 1);; --call.sheet_shift) {
+    const int inputs = Shape::kInputs << call.sheet_shift;
+    call.scales = WindowsOf(matrices, matrices.scales, SizeOf(matrices.scale_dtype), inputs);
+    call.zero_points = WindowsOf(matrices, matrices.zero_points, 1, inputs);
+    if (call.scales.bytes <= kMostWindowBytes || call.sheet_shift == 0) break;
+  }
+  call.tile_sheets = CeilDiv(call.tile_stages, 1 << call.sheet_shift);
 }
 
 // Sets all that follows from a tile's size, and says whether `least_stages` fit.
@@ -99,13 +120,15 @@ bool FitRing(int units, int input_rows, int least_stages, Call& call) {
   call.staged_rows = input_rows;
   call.group_rows = Divisor(input_rows / PlanesOf(call.stage));
   call.inputs_offset = units * Shape::kUnitBytes;
-  call.scales.offset =
+  call.stage_bytes =
       call.inputs_offset + call.stage.CopiedVersions() * input_rows * 2 * Shape::kInputs;
-  const int scales_end = call.scales.offset + units * kUnitRows * call.scales.bytes;
-  call.zero_points.offset = call.zero_points.base ? scales_end : call.scales.offset;
-  call.stage_bytes = RoundUp(
-      scales_end + (call.zero_points.base ? units * kUnitRows * call.zero_points.bytes : 0), 1024);
-  call.stages = std::min<int>((MostSharedBytes() - sizeof(Ring)) / call.stage_bytes, kMostStages);
+  call.sheet_bytes = units * kUnitRows * call.scales.bytes;
+  if (call.zero_points.base != nullptr) {
+    call.zero_points.offset = call.sheet_bytes;
+    call.sheet_bytes += units * kUnitRows * call.zero_points.bytes;
+  }
+  const int room = MostSharedBytes() - static_cast<int>(sizeof(Ring)) - 2 * call.sheet_bytes;
+  call.stages = std::min(room / call.stage_bytes, kMostStages);
   return call.stages >= least_stages;
 }
 
@@ -136,8 +159,7 @@ void Project(Call& call, CudaQueue& queue) {
   call.tile_stages = CeilDiv(matrices.inputs, Shape::kInputs);
   // Planning a tile takes as long as this many stages.
   call.wanting_stage = std::max(call.tile_stages - (Shape::kWide ? 6 : 2), 0);
-  call.scales = WindowsOf<Shape>(matrices, matrices.scales, SizeOf(matrices.scale_dtype));
-  call.zero_points = WindowsOf<Shape>(matrices, matrices.zero_points, 1);
+  ChooseSheet<Shape>(call);
   if (Shape::kWide || matrices.ordered) {
     ArrangeInputs(stage, Shape::kWide, queue);
     call.inputs = stage.source_copy;
@@ -146,6 +168,13 @@ void Project(Call& call, CudaQueue& queue) {
   }
   const int multiprocessors = Multiprocessors();
   ChooseTile<Shape>(multiprocessors, call);
+  constexpr int kLineBytes = 128;
+  const uintptr_t starts =
+      reinterpret_cast<uintptr_t>(matrices.values) | matrices.inputs / 2 | Shape::kRowBytes;
+  call.whole_lines = starts % kLineBytes == 0;
+  // A stage that waits for a second one shortens the ring. Measured on the H100 and the H200, long
+  // rows gain enough for that to pay even in a short one.
+  call.paired = call.whole_lines && call.stages >= (call.tile_stages > 8 ? 4 : 5);
   const int column_tiles = CeilDiv(call.matrix_units, call.tile_units);
   call.band_tiles = Divisor(kBandGroups * column_tiles);
   const int64_t most_tiles = MostGroups(stage, call.group_rows.value()) * column_tiles;

@@ -31,13 +31,14 @@ class RunReader {
  public:
   using Format = typename Shape::Format;
 
-  __device__ __forceinline__ RunReader(const Call& call, const UnitTile& tile, int unit,
-                                       int first_pair)
-      : call_(call) {
+  // `sheets` counts those of the earlier tiles.
+  __device__ __forceinline__ RunReader(const Call& call, uint32_t stages, uint32_t sheets,
+                                       const UnitTile& tile, int unit, int first_pair)
+      : call_(call), sheets_(sheets) {
     const uint32_t row = unit * kUnitRows + 8 * first_pair + OwnRow<Shape>();
     codes_ = Kept(Swizzled<Shape::kRowBytes>(row, QuadLane() * kChunkBytes));
-    scales_ = Kept(call.scales.offset + row * call.scales.bytes);
-    zero_points_ = call.zero_points.offset + row * call.zero_points.bytes;
+    scales_ = Kept(stages + call.scales.Place(row));
+    zero_points_ = stages + call.zero_points.Place(row);
 #pragma unroll
     for (int i = 0; i < 2 * Shape::kOwnPairs; ++i) {
       const uint32_t output = call.steps.OutputAt(tile.first_unit + unit,
@@ -56,8 +57,9 @@ class RunReader {
     const uint32_t group =
         Format::kGeneral ? call_.group_runs.Quotient(run) : run >> call_.group_shift;
     const int rows = 8 * (pair + 2 * half);
+    const uint32_t sheet = call_.SheetOffset(sheets_ + (number >> call_.sheet_shift));
     const auto locate = [&](const Windows& windows, uint32_t first, const uint32_t* starts) {
-      return WindowBytes{stage + rows * windows.bytes + first, windows.bytes - 1,
+      return WindowBytes{sheet + rows * windows.bytes + first, windows.bytes - 1,
                          starts[2 * pair + half] + group * windows.group_bytes};
     };
     return {ChunkAt(stage + (codes_ ^ span * 4 * kChunkBytes) + rows * Shape::kRowBytes),
@@ -68,7 +70,8 @@ class RunReader {
 
  private:
   const Call& call_;
-  // Where the thread's first row has these in a stage.
+  uint32_t sheets_;
+  // Where the thread's first row has these in a stage or a sheet.
   uint32_t codes_;
   uint32_t scales_;
   uint32_t zero_points_;
