@@ -316,8 +316,13 @@ void Endpoint::Probe() {
   if (down_) MarkDown();  // another call has failed between those two lines
 }
 
+// A server that has just resumed may count the timeout from before its pause, and end the check at
+// once. So what is left of the time goes to a second one.
 void Endpoint::Recheck() {
-  if (down_ && CheckHealth(TermsWithin(kProbeInterval)).ok()) down_ = false;
+  const Terms terms = TermsWithin(kProbeInterval);
+  for (int check = 0; check < 2 && down_ && absl::Now() < terms.deadline; ++check) {
+    if (CheckHealth(terms).ok()) down_ = false;
+  }
 }
 
 ClientOptions OptionsForMembersOf(const Endpoint& balanced) {

@@ -19,7 +19,7 @@ from moed.client._op_call import OpCall
 from moed.client._ops import Op
 from moed.client._pool import Pool, info_of
 from moed.client._server import PROBE_SECONDS, Server
-from moed.client._servers import Call, CallOptions, Servers
+from moed.client._servers import Call, CallOptions, Servers, seconds_until
 from moed.client._steps import Steps
 
 # A piece of this size stays in the CPU's cache while protobuf copies it, and fits in a message.
@@ -224,14 +224,20 @@ class Session:
     def _home_first(self) -> Steps[list[Server]]:
         """Lists the servers to try for a new buffer, starting with the one that has the others.
 
-        If that server is marked as down, it is asked once more, since one timeout may be the cause.
+        If that server is marked as down, it is asked again, since one timeout may be the cause. A
+        server that has just resumed may count the timeout from before its pause, and end that call
+        at once. So what is left of the time goes to a second one.
         """
         home, memories = self.servers.home, (each() for each in self._memories.values())
         if home.is_down and any(each and each.lease.server is home for each in memories):
-            with contextlib.suppress(UnavailableError, DeadlineExceededError):
-                call = Call(new_request("GetInfo"), [home], repeatable=True)
-                yield from call.run(CallOptions(PROBE_SECONDS, wait_for_server=False))
-                home.is_down = False
+            options = CallOptions(PROBE_SECONDS, wait_for_server=False)
+            call, deadline = Call(new_request("GetInfo"), [home], True), options.deadline()
+            for _ in range(2):
+                with contextlib.suppress(UnavailableError, DeadlineExceededError):
+                    yield from call.run(options, deadline)
+                    home.is_down = False
+                if not home.is_down or seconds_until(deadline) == 0:
+                    break
         return self.servers.home_first()
 
     def _locate(self, array: Any) -> RemoteTensor | None:
