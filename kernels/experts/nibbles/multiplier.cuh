@@ -63,7 +63,7 @@ __device__ __forceinline__ void MultiplyNarrow(const Call& call, const RunReader
       AddSpan<Format, kRows, kOrdered>(runs, span, stage + call.inputs_offset, own_chunk,
                                        UpOffset<Shape>(call), sums);
     }
-    ring.empty[cursor.slot].ArriveForWarp();
+    ring.empty[cursor.slot].Arrive();
   }
   // Left unset, the others would keep their registers all through the loop.
 #pragma unroll
@@ -129,7 +129,7 @@ __device__ __forceinline__ void MultiplyWide(const Call& call, const RunReader<S
     if (number + 1 < call.tile_stages) cursor.Advance(call.stages);
     open_stage(min(number + 1, call.tile_stages - 1));
     hopper::AwaitMultiplies<0>();
-    ring.empty[slot].ArriveForWarp();
+    ring.empty[slot].Arrive();
   }
   cursor.Advance(call.stages);
 #pragma unroll
@@ -152,7 +152,7 @@ __device__ __forceinline__ void MultiplyTiles(const Call& call, uint32_t stages,
 #pragma unroll 1
       for (int number = 0; number < call.tile_stages; ++number, cursor.Advance(call.stages)) {
         ring.full[cursor.slot].Await(cursor.parity);
-        ring.empty[cursor.slot].ArriveForWarp();
+        ring.empty[cursor.slot].Arrive();
       }
       return;
     }

@@ -121,6 +121,8 @@ struct UnitTile : RowGroup {
   int units = 0;
 };
 
+// Every lane arrives for itself. Were one to arrive for its warp, the compiler would drop the
+// __syncwarp before that as needless, and racecheck would report the other lanes' reads.
 struct Ring {
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
@@ -145,7 +147,7 @@ __device__ __forceinline__ void ForEachTile(Ring& ring, Work work) {
     }
     if (tile.rows == 0) return;
     work(tile, ring.sources[cursor.slot]);
-    ring.taken[cursor.slot].ArriveForWarp();
+    ring.taken[cursor.slot].Arrive();
   }
 }
 

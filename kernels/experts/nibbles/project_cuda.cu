@@ -27,10 +27,10 @@ __device__ __forceinline__ void RunBlock(const Call& call) {
   if (Lane() == 0) {
     if (warp < kMostStages) {
       ring.full[warp].Initialize(Shape::kLoaders * kWarpSize);
-      ring.empty[warp].Initialize(Shape::kMultipliers);
+      ring.empty[warp].Initialize(Shape::kMultipliers * kWarpSize);
     } else if (const int slot = warp - kMostStages; slot < kQueuedTiles) {
       ring.planned[slot].Initialize(kWarpSize);
-      ring.taken[slot].Initialize(Shape::kLoaders + Shape::kMultipliers);
+      ring.taken[slot].Initialize((Shape::kLoaders + Shape::kMultipliers) * kWarpSize);
     }
     if (warp == 0) ring.wanted.Initialize(1);
     FenceAsyncUnits();
