@@ -1,5 +1,6 @@
 #include "moed/tests/reference/host_tensor.h"
 
+#include <cmath>
 #include <cstring>
 
 #include "moed/tests/reference/numbers.h"
@@ -70,6 +71,17 @@ HostTensor HostTensor::Rows(int64_t first, int64_t count) const {
   rows.data = rows.as<char>() + first * rows.bytes();
   rows.shape[0] = count;
   return HostTensor(rows);
+}
+
+double RelativeError(const HostTensor& got, const HostTensor& want) {
+  if (got.shape() != want.shape()) return INFINITY;
+  double error = 0;
+  double norm = 0;
+  for (int64_t i = 0; i < want.size(); ++i) {
+    error += (got[i] - want[i]) * (got[i] - want[i]);
+    norm += want[i] * want[i];
+  }
+  return std::sqrt(error / norm);
 }
 
 }  // namespace moed::reference

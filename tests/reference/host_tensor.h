@@ -70,4 +70,7 @@ typename Op::Inputs InputsOf(const Tensors& tensors) {
   return inputs;
 }
 
+// The norm of the difference over the norm of `want`; infinite for another shape.
+double RelativeError(const HostTensor& got, const HostTensor& want);
+
 }  // namespace moed::reference

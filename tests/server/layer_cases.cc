@@ -1,6 +1,5 @@
 #include "moed/tests/server/layer_cases.h"
 
-#include <cmath>
 #include <filesystem>
 #include <fstream>
 
@@ -46,17 +45,6 @@ reference::HostTensor LayerCase::want() const {
 
 OpCase LayerCase::Call(const std::string& more_text) const {
   return {"Forward", "layer: 1 " + more_text, {{"x", x()}}};
-}
-
-double RelativeError(const reference::HostTensor& got, const reference::HostTensor& want) {
-  if (got.shape() != want.shape()) return INFINITY;
-  double error = 0;
-  double norm = 0;
-  for (int64_t i = 0; i < want.size(); ++i) {
-    error += (got[i] - want[i]) * (got[i] - want[i]);
-    norm += want[i] * want[i];
-  }
-  return std::sqrt(error / norm);
 }
 
 std::string MadeModel::WriteTo(const std::string& folder) const {

@@ -25,9 +25,6 @@ constexpr LayerCase kLayerCases[] = {
     kDeepSeek, {"gpt-oss-mxfp4", 2e-2},   {"granite", 1e-2}, {"mixtral", 1e-2},
     kQwen,     {"deepseek-v3-int4", 2e-2}};
 
-// The norm of the difference over the norm of `want`; infinite for another shape.
-double RelativeError(const reference::HostTensor& got, const reference::HostTensor& want);
-
 // A Mixtral in BF16, whose tokens each choose two of four experts.
 struct MadeModel {
   static constexpr int kExperts = 4;

@@ -20,7 +20,7 @@ MOED_AMX_INLINE __m512 Remainder(__m512 values) {
 class TokenTiles {
  public:
   TokenTiles(const Operand& source, int rows)
-      : planes_(source.dtype == DType::kBF16 ? 1 : Operand::kPlanes),
+      : planes_(source.planes_per_row()),
         columns_(rows * planes_),
         steps_(CeilDiv(source.width, kStepInputs)),
         bytes_(int64_t{columns_} * steps_ * kTileRowBytes) {}

@@ -231,7 +231,8 @@ class Session:
         home, memories = self.servers.home, (each() for each in self._memories.values())
         if home.is_down and any(each and each.lease.server is home for each in memories):
             options = CallOptions(PROBE_SECONDS, wait_for_server=False)
-            call, deadline = Call(new_request("GetInfo"), [home], True), options.deadline()
+            deadline = options.deadline()
+            call = Call(new_request("GetInfo"), [home], repeatable=True)
             for _ in range(2):
                 with contextlib.suppress(UnavailableError, DeadlineExceededError):
                     yield from call.run(options, deadline)

@@ -243,14 +243,4 @@ void KeepTokens(Tensors& in, int first, int count) {
   for (const char* name : {"x", "ids", "weights"}) in[name] = in[name].Rows(first, count);
 }
 
-double RelativeError(const HostTensor& got, const HostTensor& want) {
-  double error = 0;
-  double size = 0;
-  for (int64_t i = 0; i < want.size(); ++i) {
-    error += std::pow(got[i] - want[i], 2);
-    size += std::pow(want[i], 2);
-  }
-  return std::sqrt(error / size);
-}
-
 }  // namespace moed::test

@@ -46,6 +46,4 @@ void MakeSymmetric(Tensors& in);
 // Cuts a call of Experts down to some of its tokens.
 void KeepTokens(Tensors& in, int first, int count);
 
-double RelativeError(const HostTensor& got, const HostTensor& want);
-
 }  // namespace moed::test
